@@ -87,7 +87,7 @@ class SpectralLayer(nn.Module):
     """
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any  # a tensor, or None
     v: Tensor  # the unit input that A stretches most
     u: Tensor  # the direction of its output
     radius: Tensor  # ρ = uᵀAv, as of the last power iteration
@@ -125,11 +125,12 @@ class SpectralLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.normalise:
             return super().forward(x)
+        if x.shape[-self.v.ndim :] != self.v.shape:
+            raise ValueError(f"ρ holds for inputs of shape {tuple(self.v.shape)}, not {tuple(x.shape)}")
         if not (self.norm_gradient and torch.is_grad_enabled()):
             return super().forward(x / self.divisor(self.radius))  # equals (A / ρ)x + b, but never builds A / ρ
         if x.ndim != self.v.ndim + 1:  # no batch dimension, or several
-            batch_shape, input_shape = x.shape[: -self.v.ndim], x.shape[-self.v.ndim :]
-            return self.forward(x.reshape(-1, *input_shape)).view(batch_shape + self.u.shape)
+            return self.forward(x.reshape(-1, *self.v.shape)).view(x.shape[: -self.v.ndim] + self.u.shape)
         # For the gradient to flow through ρ, it is recomputed. As one more row of the batch, Av is nearly free.
         ax, av = self.linear_map(torch.cat([x, self.v[None]])).split_with_sizes([x.shape[0], 1])
         y = ax / self.divisor((self.u * av).sum() + 1e-12)
@@ -158,8 +159,6 @@ class SpectralConv2d(SpectralLayer, nn.Conv2d):
         self.start_power_iteration(self.in_channels, *input_size)
 
     def linear_map(self, x: Tensor) -> Tensor:
-        if x.shape[-2:] != self.v.shape[-2:]:
-            raise ValueError(f"ρ holds for input_size={tuple(self.v.shape[-2:])}, not {tuple(x.shape[-2:])}")
         return self._conv_forward(x, self.weight, None)
 
     def adjoint(self, y: Tensor) -> Tensor:
@@ -202,8 +201,7 @@ class QNetwork(nn.Module):
         self.layers, self.chosen = prepare_layers(args, self)
 
     def features(self, states: Tensor) -> Tensor:
-        # Equals states / 255, with the channels last in memory, where convolutions are fastest.
-        x = states.contiguous(memory_format=torch.channels_last).float().div_(255)
+        x = states.contiguous(memory_format=torch.channels_last) / 255  # convolutions are fastest with channels last
         x = self.convolutions(x)  # (batch, 4, 84, 84) -> (batch, 64, 7, 7)
         return self.hidden(x.permute(0, 2, 3, 1).flatten(1))  # in memory order, so nothing is copied
 
@@ -276,18 +274,18 @@ class Game:
             num_envs=1,
             noop_max=30,
             repeat_action_probability=0,
-            max_num_frames_per_episode=4 * args.max_episode_steps,
             use_fire_reset=False,
-            reward_clipping=False,  # `receive` clips the reward and handles lost lives, so the score stays whole
-            autoreset_mode="SameStep",
+            reward_clipping=False,  # `receive` clips the reward, so the score stays whole
+            max_num_frames_per_episode=2**31 - 1,  # `receive` also cuts the game: ale-py's cut spoils the last frame
         )
-        self.n_actions = int(self.env.single_action_space.n)  # type: ignore[attr-defined]
-        [self.newest_state], info = self.env.reset(seed=int(rng.integers(2**31)))
-        self.lives = info["lives"][0]
+        self.env.reset(seed=int(rng.integers(2**31)))
+        self.n_actions, self.max_steps = len(self.env.ale.get_action_set()), args.max_episode_steps
         self.restart()
 
     def restart(self) -> None:
-        self.state, self.score, self.steps, self.over = self.newest_state, 0.0, 0, False  # the emulator has restarted
+        states, info = self.env.reset()
+        self.state: np.ndarray = states[0]
+        self.lives, self.score, self.steps, self.over = info["lives"][0], 0.0, 0, False
 
     def step(self, action: int) -> tuple[float, bool]:
         """Returns the reward, and whether the bootstrap ends here. It goes on in a game that is only cut short."""
@@ -295,15 +293,12 @@ class Game:
         return self.receive()
 
     def receive(self) -> tuple[float, bool]:
-        [self.newest_state], [reward], [terminated], [truncated], info = self.env.recv()
+        [self.state], [reward], [game_over], [truncated], info = self.env.recv()
+        lost_life, self.lives = info["lives"][0] < self.lives, info["lives"][0]
         self.score += float(reward)
         self.steps += 1
-        self.over = terminated or truncated
-        # When a game is over, the newest state and the lives are already the next game's.
-        self.state = info["final_obs"][0] if self.over else self.newest_state
-        lost_life = not self.over and info["lives"][0] < self.lives
-        self.lives = info["lives"][0]
-        return min(max(reward, -1), 1), terminated or lost_life
+        self.over = game_over or truncated or self.steps >= self.max_steps
+        return min(max(reward, -1), 1), game_over or lost_life  # a lost life ends the bootstrap, but not the game
 
     @staticmethod
     def step_all(games: list["Game"], actions: list[int]) -> None:
@@ -461,7 +456,6 @@ def own_rules(args: Args) -> list[Rule]:
         ("n_atoms", lambda n: n >= 2, "at least 2"),
         ("v_min v_max", math.isfinite, "a finite number"),
         ("v_min", lambda x: x < args.v_max, "below --v-max"),
-        ("max_episode_steps", lambda n: n < 2**29, "below 2^29"),
         ("buffer_size", lambda n: n <= frames, f"at most {frames}, the frames that fit in the free memory"),
     ]
 
@@ -576,7 +570,10 @@ class RunFolder:
         self.write_config()  # its step says that all of the above is there
 
     def load(self) -> None:
-        checkpoint = torch.load(self.path / "checkpoint.pt", map_location="cpu", weights_only=True)
+        try:
+            checkpoint = torch.load(self.path / "checkpoint.pt", map_location="cpu", weights_only=True)
+        except Exception as error:  # torch raises many kinds
+            sys.exit(f"{self.path / 'checkpoint.pt'} is damaged: {error}")
         self.step, self.rows, self.replay.count = checkpoint["step"], checkpoint["rows"], checkpoint["replay_count"]
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
@@ -588,7 +585,10 @@ class RunFolder:
         """The step that this run has reached. Refuses a folder that holds anything else."""
         if not any((self.path / name).exists() for name in ("config.json", "results.csv", "model.pt", "checkpoint.pt")):
             return 0
-        config = json.loads((self.path / "config.json").read_text())
+        try:
+            config = json.loads((self.path / "config.json").read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, ValueError):
+            config = {}
         if (config.get("script"), config.get("format")) != (SCRIPT, FORMAT):
             sys.exit(f"{self.path} holds no run of {SCRIPT} in format {FORMAT}. Choose another --run-dir.")
         if others := [setting for setting in identity(config["settings"]) if setting not in identity(vars(self.args))]:
@@ -619,7 +619,7 @@ if __name__ == "__main__":
         train(tyro.cli(Args, description=__doc__))
     except filelock.Timeout as error:
         sys.exit(f"Another process is training in {Path(error.lock_file).parent}. Choose another --run-dir.")
-    except (OSError, json.JSONDecodeError) as error:
+    except OSError as error:
         sys.exit(f"--run-dir cannot be used: {error}")
     except KeyboardInterrupt:
         print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)

@@ -91,7 +91,7 @@ class SpectralLayer(nn.Module):
     """
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any  # a tensor, or None
     v: Tensor  # the unit input that A stretches most
     u: Tensor  # the direction of its output
     radius: Tensor  # ρ = uᵀAv, as of the last power iteration
@@ -129,11 +129,12 @@ class SpectralLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.normalise:
             return super().forward(x)
+        if x.shape[-self.v.ndim :] != self.v.shape:
+            raise ValueError(f"ρ holds for inputs of shape {tuple(self.v.shape)}, not {tuple(x.shape)}")
         if not (self.norm_gradient and torch.is_grad_enabled()):
             return super().forward(x / self.divisor(self.radius))  # equals (A / ρ)x + b, but never builds A / ρ
         if x.ndim != self.v.ndim + 1:  # no batch dimension, or several
-            batch_shape, input_shape = x.shape[: -self.v.ndim], x.shape[-self.v.ndim :]
-            return self.forward(x.reshape(-1, *input_shape)).view(batch_shape + self.u.shape)
+            return self.forward(x.reshape(-1, *self.v.shape)).view(x.shape[: -self.v.ndim] + self.u.shape)
         # For the gradient to flow through ρ, it is recomputed. As one more row of the batch, Av is nearly free.
         ax, av = self.linear_map(torch.cat([x, self.v[None]])).split_with_sizes([x.shape[0], 1])
         y = ax / self.divisor((self.u * av).sum() + 1e-12)
@@ -162,8 +163,6 @@ class SpectralConv2d(SpectralLayer, nn.Conv2d):
         self.start_power_iteration(self.in_channels, *input_size)
 
     def linear_map(self, x: Tensor) -> Tensor:
-        if x.shape[-2:] != self.v.shape[-2:]:
-            raise ValueError(f"ρ holds for input_size={tuple(self.v.shape[-2:])}, not {tuple(x.shape[-2:])}")
         return self._conv_forward(x, self.weight, None)
 
     def adjoint(self, y: Tensor) -> Tensor:
@@ -549,7 +548,10 @@ class RunFolder:
         self.write_config()  # its step says that all of the above is there
 
     def load(self) -> None:
-        checkpoint = torch.load(self.path / "checkpoint.pt", map_location="cpu", weights_only=True)
+        try:
+            checkpoint = torch.load(self.path / "checkpoint.pt", map_location="cpu", weights_only=True)
+        except Exception as error:  # torch raises many kinds
+            sys.exit(f"{self.path / 'checkpoint.pt'} is damaged: {error}")
         self.step, self.rows, self.replay.count = checkpoint["step"], checkpoint["rows"], checkpoint["replay_count"]
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
@@ -561,7 +563,10 @@ class RunFolder:
         """The step that this run has reached. Refuses a folder that holds anything else."""
         if not any((self.path / name).exists() for name in ("config.json", "results.csv", "model.pt", "checkpoint.pt")):
             return 0
-        config = json.loads((self.path / "config.json").read_text())
+        try:
+            config = json.loads((self.path / "config.json").read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, ValueError):
+            config = {}
         if (config.get("script"), config.get("format")) != (SCRIPT, FORMAT):
             sys.exit(f"{self.path} holds no run of {SCRIPT} in format {FORMAT}. Choose another --run-dir.")
         if others := [setting for setting in identity(config["settings"]) if setting not in identity(vars(self.args))]:
@@ -592,7 +597,7 @@ if __name__ == "__main__":
         train(tyro.cli(Args, description=__doc__))
     except filelock.Timeout as error:
         sys.exit(f"Another process is training in {Path(error.lock_file).parent}. Choose another --run-dir.")
-    except (OSError, json.JSONDecodeError) as error:
+    except OSError as error:
         sys.exit(f"--run-dir cannot be used: {error}")
     except KeyboardInterrupt:
         print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)

@@ -1,0 +1,96 @@
+import copy
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import c51_sn_atari as c51
+import dqn_adam_sn_atari as adam
+import dqn_rmsprop_sn_atari as rmsprop
+import dqn_sn_minatar as minatar
+import spectral_schedulers_minatar as schedulers
+
+ROOT = Path(__file__).parent.parent
+ATARI = [adam, rmsprop, c51]
+SCRIPTS = [minatar, schedulers, *ATARI]
+
+
+def each_script(scripts=SCRIPTS):
+    return pytest.mark.parametrize("script", scripts, ids=lambda script: script.SCRIPT)
+
+
+def toy(script, **settings):
+    """The settings of a run of two periods that takes a second or two."""
+    common = {"device": "cpu", "threads": 1, "max_episode_steps": 25, "eval_steps": 30, "run_dir": "run"}
+    common |= {"total_timesteps": 80, "eval_frequency": 40, "learning_starts": 16, "exploration_steps": 60}
+    common |= {"buffer_size": 50, "batch_size": 4, "target_network_frequency": 30}
+    return common | ({} if script in ATARI else {"conv_width": 4, "fc_width": 16}) | settings
+
+
+def train(script, **settings):
+    args = script.Args(**toy(script, **settings))
+    script.train(args)
+    return script.run_path(args)
+
+
+def start(*arguments, **options):
+    """`python ARGUMENTS`, in a process that can import the project."""
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": env} | options
+    return subprocess.Popen([sys.executable, *map(str, arguments)], **options)
+
+
+def build(script, **settings):
+    """Args, network, target and optimiser for Breakout's shapes. The target's weights are other ones."""
+    args = script.Args(**toy(script, **settings))
+    shapes = ((4, 84, 84), 4) if script in ATARI else ((10, 10, 4), 6)
+    network, target = (script.QNetwork(args, *shapes).eval().to(memory_format=torch.channels_last) for _ in range(2))
+    return args, network, target, script.make_optimizer(args, network)
+
+
+def real_batch(script, size=8, steps=200):
+    rng = np.random.default_rng(0)
+    game = script.Game(script.Args(), rng)
+    replay = script.ReplayBuffer(steps, game.state.shape)
+    for action in rng.integers(game.n_actions, size=steps):
+        state = game.state
+        reward, terminal = game.step(action)
+        replay.add(state, action, reward, game.state, terminal)
+        if game.over:
+            game.restart()
+    batch = replay.sample(size, rng, "cpu")
+    # Random play seldom scores or ends, and a loss must be tested on both.
+    return batch._replace(rewards=torch.arange(size) % 3 / 2, terminals=torch.arange(size) % 4 == 1)
+
+
+def state_of(module):
+    return copy.deepcopy(module.state_dict())
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def weights(folder):
+    return torch.load(Path(folder, "model.pt"), weights_only=True)
+
+
+def rows(folder):
+    lines = Path(folder, "results.csv").read_text().splitlines()
+    return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(lines)]
+
+
+def curves(folder):
+    """What TensorBoard shows: for each tag, (step, value) pairs."""
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != ".lock"}

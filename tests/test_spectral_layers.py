@@ -1,0 +1,193 @@
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.sparse.linalg import LinearOperator, svds
+from torch import nn
+from torch.testing import assert_close
+
+from dqn_sn_minatar import SpectralConv2d, SpectralLinear
+from tests.helpers import adam, assert_identical, build, minatar, state_of
+
+
+def linear(**options):
+    return SpectralLinear(7, 5, dtype=torch.float64, **options)
+
+
+def convolution(**options):
+    return SpectralConv2d(2, 3, 4, stride=2, input_size=(11, 9), dtype=torch.float64, **options)
+
+
+each_layer = pytest.mark.parametrize("make", [linear, convolution])
+
+
+def plain(layer, x, weight, bias=None):
+    return F.linear(x, weight, bias) if isinstance(layer, nn.Linear) else F.conv2d(x, weight, bias, layer.stride)
+
+
+def top_singular_value(function, like):
+    """Of the explicit matrix, whose rows are the images of the unit vectors."""
+    unit_vectors = torch.eye(like.numel(), dtype=like.dtype).view(-1, *like.shape)
+    return torch.linalg.svdvals(function(unit_vectors).detach().flatten(1))[0]
+
+
+def true_radius(layer):
+    return top_singular_value(lambda x: plain(layer, x, layer.weight), layer.v)
+
+
+def inputs(layer, *batch_shape):
+    return torch.randn(batch_shape + layer.v.shape, dtype=layer.v.dtype, requires_grad=True)
+
+
+@each_layer
+def test_radius_converges_to_the_top_singular_value_of_the_explicit_matrix(make):
+    layer = make()
+    assert_close(layer.radius, true_radius(layer), rtol=1e-2, atol=0)
+    assert_close(layer.power_iteration(2000), true_radius(layer))
+
+
+@given(
+    size=st.tuples(st.integers(7, 11), st.integers(7, 11)),
+    options=st.fixed_dictionaries(
+        {
+            "kernel_size": st.integers(1, 4),
+            "stride": st.integers(1, 3),
+            "padding": st.sampled_from([0, 1, (2, 0), "valid"]),
+            "dilation": st.integers(1, 2),
+            "groups": st.integers(1, 2),
+            "padding_mode": st.sampled_from(["zeros", "reflect", "circular"]),
+        }
+    ),
+)
+def test_the_adjoint_is_the_transpose_for_any_argument_of_conv2d(size, options):
+    layer = SpectralConv2d(2, 4, input_size=size, dtype=torch.float64, **options)
+    namesake = nn.Conv2d(2, 4, bias=False, dtype=torch.float64, **options)
+    namesake.weight = layer.weight
+    matrix = namesake(torch.eye(layer.v.numel(), dtype=torch.float64).view(-1, 2, *size)).flatten(1).T
+    y = torch.randn_like(layer.u)
+    assert_close(layer.adjoint(y).flatten(), matrix.T @ y.flatten())
+
+
+def test_a_convolution_refuses_another_input_size():
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode(), pytest.raises(ValueError, match="holds for inputs of shape"):
+            convolution()(torch.zeros(1, 2, 12, 9, dtype=torch.float64))
+
+
+@each_layer
+@pytest.mark.parametrize("norm_gradient", [True, False])
+@pytest.mark.parametrize("batch_shape", [(), (1,), (6,)])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("lipschitz", [None, 0.25, 50.0])
+def test_outputs_and_gradients_equal_autograd_on_divided_weights(make, norm_gradient, batch_shape, bias, lipschitz):
+    layer = make(norm_gradient=norm_gradient, bias=bias, lipschitz=lipschitz)
+    x = inputs(layer, *batch_shape)
+    radius = (layer.u * plain(layer, layer.v, layer.weight)).sum()
+    radius = radius if norm_gradient else radius.detach()
+    divisor = radius if lipschitz is None else max(1, radius / lipschitz)
+    expected, actual = plain(layer, x, layer.weight / divisor, layer.bias), layer(x)
+    assert_close(actual, expected)
+    direction, leaves = torch.randn_like(expected), [x, *layer.parameters()]
+    assert_close(torch.autograd.grad(actual, leaves, direction), torch.autograd.grad(expected, leaves, direction))
+    with torch.no_grad():
+        assert_close(layer(x), expected)
+
+
+def test_the_linear_layer_agrees_with_pytorch_on_several_batch_dimensions():
+    layer, theirs = linear(), nn.Linear(7, 5, dtype=torch.float64)
+    theirs.load_state_dict({"weight": layer.weight, "bias": layer.bias})
+    nn.utils.parametrizations.spectral_norm(theirs, n_power_iterations=500)
+    x = inputs(layer, 2, 3)
+    assert_close(layer(x), theirs(x))
+    for module in (layer, theirs):
+        module(x).square().sum().backward()
+    assert_close(layer.weight.grad, theirs.parametrizations.weight.original.grad)
+
+
+@each_layer
+@pytest.mark.parametrize(("radius", "expected"), [(1.5, 1.5), (6.0, 2.0)])
+def test_a_relaxed_layer_keeps_its_norm_below_lambda_and_is_capped_above(make, radius, expected):
+    layer = make(lipschitz=2.0, bias=False)
+    layer.weight.data *= radius / true_radius(layer)
+    layer.power_iteration(2000)
+    assert top_singular_value(layer, layer.v).item() == pytest.approx(expected)
+
+
+@each_layer
+def test_forward_passes_change_nothing_and_can_share_a_backward_pass(make):
+    layer = make().train()
+    layer.weight.data.normal_()  # now a power iteration would move u and v
+    before = state_of(layer)
+    (layer(inputs(layer, 2)).sum() + layer(inputs(layer, 2)).sum()).backward()
+    with torch.no_grad():
+        layer(inputs(layer, 2))
+    assert_identical(layer.state_dict(), before)
+
+
+@each_layer
+def test_zero_weights_give_no_nan_and_the_radius_recovers(make):
+    layer = make().float()
+    nn.init.zeros_(layer.weight)
+    layer.power_iteration(3)
+    layer(inputs(layer, 2)).sum().backward()
+    with torch.no_grad():
+        assert layer(inputs(layer, 2)).isfinite().all() and layer.weight.grad.isfinite().all()
+    nn.init.normal_(layer.weight)
+    assert_close(layer.power_iteration(500), true_radius(layer), rtol=1e-3, atol=0)
+
+
+@each_layer
+def test_a_layer_survives_deepcopy_state_dict_and_to(make):
+    layer, loaded = make(), make()
+    x = inputs(layer, 3)
+    expected = layer(x)
+    loaded.load_state_dict(layer.state_dict())
+    for twin in (copy.deepcopy(layer), loaded, copy.deepcopy(layer).float()):
+        for mode in (torch.enable_grad, torch.no_grad):
+            with mode():
+                assert_close(twin(x.to(twin.weight.dtype)).double(), expected, rtol=1e-5, atol=1e-5)
+        assert twin.power_iteration().dtype == twin.weight.dtype
+
+
+def test_the_radii_are_those_of_the_initial_weights():
+    for layer in build(minatar, conv_layers=2, conv_width=24, fc_width=128)[1].layers:
+        assert_close(layer.radius, true_radius(layer), rtol=0.02, atol=0)
+
+
+def test_each_atari_radius_agrees_with_a_sparse_svd():
+    layers = build(adam)[1].layers
+    for layer, shape in zip(layers, [(4, 84, 84), (32, 20, 20), (64, 9, 9), (3136,), (512,)], strict=True):
+        weight = layer.weight.detach()
+        out_shape = plain(layer, torch.zeros(shape), weight).shape
+
+        def forward(x, layer=layer, weight=weight, shape=shape):
+            return plain(layer, torch.tensor(x).float().view(shape), weight).flatten().numpy()
+
+        def backward(y, layer=layer, weight=weight, shape=out_shape):
+            y = torch.tensor(y).float().view(shape)
+            return (y @ weight if y.ndim == 1 else F.conv_transpose2d(y, weight, stride=layer.stride)).flatten().numpy()
+
+        operator = LinearOperator((out_shape.numel(), int(np.prod(shape))), forward, backward, dtype=np.float32)
+        [expected] = svds(operator, k=1, tol=1e-2, return_singular_vectors=False, random_state=0)
+        assert layer.radius.item() == pytest.approx(expected, rel=0.02)
+
+
+def test_the_radius_stays_within_five_percent_during_real_training(monkeypatch):
+    update, calls, estimates, truths = minatar.update, itertools.count(), [], []
+
+    def checked(args, network, *rest):
+        result = update(args, network, *rest)
+        if next(calls) % 25 == 0:
+            estimates.append([layer.radius.item() for layer in network.chosen])
+            truths.append([true_radius(layer).item() for layer in network.chosen])
+        return result
+
+    monkeypatch.setattr(minatar, "update", checked)
+    minatar.train(minatar.Args(sn_layers=(-2, -3), total_timesteps=9000, eval_steps=0))
+    assert np.array(estimates) == pytest.approx(np.array(truths), rel=0.05)
+    assert np.array(truths[-1]) != pytest.approx(np.array(truths[0]), rel=0.05)  # standing still would not do

@@ -1,0 +1,1 @@
+"""The parts of `tools.benchmark`: what is timed, and how each contestant does it."""
