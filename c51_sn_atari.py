@@ -353,8 +353,7 @@ def make_optimizer(args: Args, network: QNetwork) -> torch.optim.Optimizer:
 def update(args: Args, network: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, batch: Batch) -> Loss:
     """One optimiser step, then one power iteration."""
     loss, q_values = td_loss(network, target, batch, args.gamma)
-    for parameter in optimizer.param_groups[0]["params"]:
-        parameter.grad = None  # equals optimizer.zero_grad(), without its bookkeeping
+    optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     for layer in network.chosen:
@@ -401,6 +400,7 @@ def probe(network: QNetwork, states: Tensor) -> dict[str, float]:
 
 def train(args: Args) -> None:
     torch.set_flush_denormal(True)  # numbers below 1e-38 become 0, because CPUs are very slow with them
+    np.empty(32_000_000, np.uint8)  # after freeing this, malloc reuses large blocks and spares the page faults
     args = tidy(args)
     check(args)
     torch.set_num_threads(args.threads)

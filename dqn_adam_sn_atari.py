@@ -322,7 +322,7 @@ Loss = tuple[Tensor, Tensor]  # the loss, and for the log, the batch's Q(s, a)
 
 def td_loss(network: QNetwork, target: QNetwork, batch: Batch, gamma: float) -> Loss:
     """The error of Q(s, a) against r + γ max Q_target(s', ·)."""
-    with torch.no_grad():
+    with torch.inference_mode():
         next_values = target(batch.next_states).amax(1).masked_fill(batch.terminals, 0)
     q_values = network(batch.states).gather(1, batch.actions[:, None]).squeeze(1)
     return F.smooth_l1_loss(q_values, batch.rewards + gamma * next_values), q_values
@@ -335,8 +335,7 @@ def make_optimizer(args: Args, network: QNetwork) -> torch.optim.Optimizer:
 def update(args: Args, network: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, batch: Batch) -> Loss:
     """One optimiser step, then one power iteration."""
     loss, q_values = td_loss(network, target, batch, args.gamma)
-    for parameter in optimizer.param_groups[0]["params"]:
-        parameter.grad = None  # equals optimizer.zero_grad(), without its bookkeeping
+    optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     for layer in network.chosen:
@@ -383,6 +382,7 @@ def probe(network: QNetwork, states: Tensor) -> dict[str, float]:
 
 def train(args: Args) -> None:
     torch.set_flush_denormal(True)  # numbers below 1e-38 become 0, because CPUs are very slow with them
+    np.empty(32_000_000, np.uint8)  # after freeing this, malloc reuses large blocks and spares the page faults
     args = tidy(args)
     check(args)
     torch.set_num_threads(args.threads)

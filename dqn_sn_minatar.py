@@ -239,7 +239,7 @@ class ReplayBuffer:
         self.count += 1
 
     def sample(self, size: int, rng: np.random.Generator, device: str) -> Batch:
-        slots = rng.integers(min(self.count, self.capacity), size=size)
+        slots = (rng.random(size) * min(self.count, self.capacity)).astype(int)  # uniform, like a slower rng.integers
         return Batch(*(torch.from_numpy(a.take(slots, 0)).to(device, non_blocking=True) for a in self.arrays))
 
 
@@ -297,7 +297,7 @@ Loss = tuple[Tensor, Tensor]  # the loss, and for the log, the batch's Q(s, a)
 
 def td_loss(network: QNetwork, target: QNetwork, batch: Batch, gamma: float) -> Loss:
     """The error of Q(s, a) against r + γ max Q_target(s', ·)."""
-    with torch.no_grad():
+    with torch.inference_mode():
         next_values = target(batch.next_states).amax(1).masked_fill(batch.terminals, 0)
     q_values = network(batch.states).gather(1, batch.actions[:, None]).squeeze(1)
     return F.mse_loss(q_values, batch.rewards + gamma * next_values), q_values
@@ -320,6 +320,20 @@ def make_optimizer(args: Args, network: QNetwork) -> torch.optim.Optimizer:
     return torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.optimizer_eps, fused=True)
 
 
+@torch.no_grad()
+def optimizer_step(optimizer: torch.optim.Optimizer) -> None:
+    """Equals `optimizer.step()`. Adam's kernel is called directly: the Python around it takes a tenth of an update."""
+    if type(optimizer) is not torch.optim.Adam or not optimizer.state:
+        optimizer.step()
+        return
+    [group] = optimizer.param_groups
+    m, v, t = ([optimizer.state[p][name] for p in group["params"]] for name in ("exp_avg", "exp_avg_sq", "step"))
+    settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
+    settings["beta1"], settings["beta2"] = group["betas"]
+    torch._foreach_add_(t, 1)
+    torch._fused_adam_(group["params"], [p.grad for p in group["params"]], m, v, [], t, **settings)
+
+
 def update(args: Args, network: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, batch: Batch) -> Loss:
     """One optimiser step, then one power iteration."""
     if args.batch_norm:
@@ -332,7 +346,7 @@ def update(args: Args, network: QNetwork, target: QNetwork, optimizer: torch.opt
         network.eval()
     if args.gradient_penalty:  # Appendix B.4
         (args.penalty_coef * gradient_norms(network, batch.states, args.gradient_penalty).mean()).backward()
-    optimizer.step()
+    optimizer_step(optimizer)
     for layer in network.chosen:
         layer.power_iteration()
     return loss.detach(), q_values.detach()
@@ -378,6 +392,7 @@ def probe(network: QNetwork, states: Tensor) -> dict[str, float]:
 
 def train(args: Args) -> None:
     torch.set_flush_denormal(True)  # numbers below 1e-38 become 0, because CPUs are very slow with them
+    np.empty(32_000_000, np.uint8)  # after freeing this, malloc reuses large blocks and spares the page faults
     args = tidy(args)
     check(args)
     torch.set_num_threads(args.threads)

@@ -17,7 +17,7 @@ DIFFERENCES = {
     "probe_adam train own_rules",
     (minatar, adam): "GAMES LIBRARIES Args QNetwork QNetwork.__init__ QNetwork.features ReplayBuffer "
     "ReplayBuffer.__init__ ReplayBuffer.add ReplayBuffer.append ReplayBuffer.sample Game Game.__init__ Game.restart "
-    "Game.step Game.receive Game.step_all td_loss gradient_norms make_optimizer update probe own_rules",
+    "Game.step Game.receive Game.step_all td_loss gradient_norms make_optimizer optimizer_step update probe own_rules",
     (adam, rmsprop): "Args make_optimizer",
     (adam, c51): "Args QNetwork.__init__ QNetwork.logits QNetwork.forward project td_loss own_rules",
 }

@@ -148,6 +148,19 @@ def test_one_update_equals_a_slow_obvious_one(script, settings):
         assert_close((layer.v, layer.radius), (v, (layer.weight @ v).norm()), rtol=1e-6, atol=1e-7)
 
 
+def test_optimizer_step_equals_torchs_step_bit_for_bit():
+    args, network, _, optimizer = build(minatar)
+    twin = copy.deepcopy(network)
+    theirs = minatar.make_optimizer(args, twin)
+    for _ in range(5):
+        for ours, other in zip(network.parameters(), twin.parameters(), strict=True):
+            ours.grad = other.grad = torch.randn_like(ours) * 1e-3
+        minatar.optimizer_step(optimizer)
+        theirs.step()
+    assert_identical(network.state_dict(), twin.state_dict())
+    assert_identical(optimizer.state_dict()["state"], theirs.state_dict()["state"])
+
+
 @given(reward=st.sampled_from([0.0, 0.4, 1.0, -1.0, 0.37, 25.0, -25.0]), gamma=st.sampled_from([0.0, 0.5, 0.99, 1.0]))
 def test_the_projection_equals_a_plain_loop_and_loses_no_mass(reward, gamma):
     atoms, probabilities = torch.linspace(-10, 10, 51), torch.randn(51).softmax(0)

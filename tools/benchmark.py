@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import tyro
+from tqdm import tqdm
 
 from tools.scripts import SCRIPTS, as_flags
 from tools.speed import ours, peer
@@ -39,6 +41,7 @@ def compete(contestant: Contestant, pipe: Connection, folder: Path) -> None:
     """In its own process: after each lap, send the steps per second and the memory in MB, then wait."""
     function, case = contestant
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: case.args().threads])  # emulators count too
+    tqdm.set_lock(threading.RLock())  # its own lock would be left behind when this process is killed
     sys.stdout = io.StringIO()  # the scripts print their progress
     start = time.perf_counter()
 
@@ -54,7 +57,7 @@ def compete(contestant: Contestant, pipe: Connection, folder: Path) -> None:
 def race(contestants: list[Contestant], laps: int, folder: Path) -> np.ndarray:
     """Returns (laps, contestants, 2): steps per second, and memory."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tools.benchmark", "torch._dynamo", *SCRIPTS])
+    context.set_forkserver_preload([ours.__name__, peer.__name__, "torch._dynamo", *SCRIPTS])
     processes, pipes = [], []
     try:
         for contestant in contestants:

@@ -6,12 +6,14 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 
 import submitit
+from tqdm import tqdm
 
 from tools.plan import PlannedRun
 
@@ -44,6 +46,7 @@ class Job(submitit.helpers.Checkpointable):  # so Slurm queues it again after a 
 
 
 def exit_with_outcome(job: Job) -> None:
+    tqdm.set_lock(threading.RLock())  # its own lock would be left behind if this process is killed
     sys.exit(0 if job() else 1)
 
 
