@@ -88,7 +88,7 @@ class SpectralLayer(nn.Module):
     v: Tensor  # the unit input that A stretches most
     u: Tensor  # the direction of its output
     radius: Tensor  # ρ = uᵀAv, as of the last power iteration
-    linear_map: Callable[..., Tensor]  # x -> Ax
+    linear_map: Callable[..., Tensor]  # x -> Ax, plus a bias if one is given
     adjoint: Callable[..., Tensor]  # y -> Aᵀy
 
     def __init__(
@@ -121,11 +121,11 @@ class SpectralLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.normalise:
-            return super().forward(x)
+            return self.linear_map(x, self.bias)
         if x.shape[-self.v.ndim :] != self.v.shape:
             raise ValueError(f"ρ holds for inputs of shape {tuple(self.v.shape)}, not {tuple(x.shape)}")
         if not (self.norm_gradient and torch.is_grad_enabled()):
-            return super().forward(x / self.divisor(self.radius))  # equals (A / ρ)x + b, but never builds A / ρ
+            return self.linear_map(x / self.divisor(self.radius), self.bias)  # equals (A / ρ)x + b
         if x.ndim != self.v.ndim + 1:  # no batch dimension, or several
             return self.forward(x.reshape(-1, *self.v.shape)).view(x.shape[: -self.v.ndim] + self.u.shape)
         # For the gradient to flow through ρ, it is recomputed. As one more row of the batch, Av is nearly free.
@@ -141,8 +141,8 @@ class SpectralLinear(SpectralLayer, nn.Linear):
         super().__init__(*args, **kw)
         self.start_power_iteration(self.in_features)
 
-    def linear_map(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+    def linear_map(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.weight, bias)
 
     def adjoint(self, y: Tensor) -> Tensor:
         return y @ self.weight
@@ -155,8 +155,8 @@ class SpectralConv2d(SpectralLayer, nn.Conv2d):
         super().__init__(*args, **kw)
         self.start_power_iteration(self.in_channels, *input_size)
 
-    def linear_map(self, x: Tensor) -> Tensor:
-        return self._conv_forward(x, self.weight, None)
+    def linear_map(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._conv_forward(x, self.weight, bias)
 
     def adjoint(self, y: Tensor) -> Tensor:
         # The transposed convolution is the convolution's gradient, which autograd knows for any stride and padding.
@@ -178,6 +178,15 @@ def prepare_layers(args: Args, network: nn.Module) -> tuple[list[SpectralLayer],
     return layers, [layers[index] for index in args.sn_layers]
 
 
+class LargeLinear(SpectralLinear):
+    """Equals `SpectralLinear`. On x86 CPUs, batches go through oneDNN, which on AMD's is twice as fast as MKL."""
+
+    def linear_map(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.is_cpu and x.ndim == 2 and len(x) > 1 and torch.backends.mkl.is_available():
+            return F.linear(x.to_mkldnn(), self.weight, bias).to_dense()  # type: ignore[attr-defined]
+        return F.linear(x, self.weight, bias)
+
+
 class QNetwork(nn.Module):
     """The network of Mnih et al. (2015): three convolutions, a hidden linear layer (-2) and the output layer (-1)."""
 
@@ -192,7 +201,7 @@ class QNetwork(nn.Module):
             SpectralConv2d(64, 64, 3, stride=1, input_size=(9, 9)),
             nn.ReLU(inplace=True),
         )
-        self.hidden = nn.Sequential(SpectralLinear(7 * 7 * 64, 512), nn.ReLU())
+        self.hidden = nn.Sequential(LargeLinear(7 * 7 * 64, 512), nn.ReLU())
         self.output = SpectralLinear(512, n_actions)
         self.layers, self.chosen = prepare_layers(args, self)
 
@@ -349,6 +358,7 @@ def update(args: Args, network: QNetwork, target: QNetwork, optimizer: torch.opt
 def evaluate(args: Args, network: QNetwork, rng: np.random.Generator) -> dict[str, float]:
     """Play side by side until the budget is spent, then finish every game: dropping them would favour short ones."""
     games = [Game(args, rng) for _ in range(min(Game.side_by_side, math.ceil(args.eval_steps / 1000)))]
+    torch.set_num_threads(max(1, args.threads // 2))  # idle ones spin, on cores that the emulators need
     scores, steps = [], 0
     while games:
         Game.step_all(games, act(network, np.array([game.state for game in games]), args.eval_e, rng, args.device))
@@ -359,6 +369,7 @@ def evaluate(args: Args, network: QNetwork, rng: np.random.Generator) -> dict[st
                 game.restart()
             else:
                 games.remove(game)
+    torch.set_num_threads(args.threads)
     return {"mean_return": sum(scores) / len(scores), "episodes": len(scores)}
 
 

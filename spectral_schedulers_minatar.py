@@ -91,7 +91,7 @@ class SpectralLayer(nn.Module):
     v: Tensor  # the unit input that A stretches most
     u: Tensor  # the direction of its output
     radius: Tensor  # ρ = uᵀAv, as of the last power iteration
-    linear_map: Callable[..., Tensor]  # x -> Ax
+    linear_map: Callable[..., Tensor]  # x -> Ax, plus a bias if one is given
     adjoint: Callable[..., Tensor]  # y -> Aᵀy
 
     def __init__(
@@ -124,11 +124,11 @@ class SpectralLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.normalise:
-            return super().forward(x)
+            return self.linear_map(x, self.bias)
         if x.shape[-self.v.ndim :] != self.v.shape:
             raise ValueError(f"ρ holds for inputs of shape {tuple(self.v.shape)}, not {tuple(x.shape)}")
         if not (self.norm_gradient and torch.is_grad_enabled()):
-            return super().forward(x / self.divisor(self.radius))  # equals (A / ρ)x + b, but never builds A / ρ
+            return self.linear_map(x / self.divisor(self.radius), self.bias)  # equals (A / ρ)x + b
         if x.ndim != self.v.ndim + 1:  # no batch dimension, or several
             return self.forward(x.reshape(-1, *self.v.shape)).view(x.shape[: -self.v.ndim] + self.u.shape)
         # For the gradient to flow through ρ, it is recomputed. As one more row of the batch, Av is nearly free.
@@ -144,8 +144,8 @@ class SpectralLinear(SpectralLayer, nn.Linear):
         super().__init__(*args, **kw)
         self.start_power_iteration(self.in_features)
 
-    def linear_map(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+    def linear_map(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.weight, bias)
 
     def adjoint(self, y: Tensor) -> Tensor:
         return y @ self.weight
@@ -158,8 +158,8 @@ class SpectralConv2d(SpectralLayer, nn.Conv2d):
         super().__init__(*args, **kw)
         self.start_power_iteration(self.in_channels, *input_size)
 
-    def linear_map(self, x: Tensor) -> Tensor:
-        return self._conv_forward(x, self.weight, None)
+    def linear_map(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._conv_forward(x, self.weight, bias)
 
     def adjoint(self, y: Tensor) -> Tensor:
         # The transposed convolution is the convolution's gradient, which autograd knows for any stride and padding.

@@ -15,9 +15,13 @@ from tests.helpers import ROOT, adam, assert_identical, c51, each_script, minata
 DIFFERENCES = {
     (minatar, schedulers): "Args QNetwork.__init__ QNetwork.radius_product QNetwork.forward make_optimizer update "
     "probe_adam train own_rules",
-    (minatar, adam): "GAMES LIBRARIES Args QNetwork QNetwork.__init__ QNetwork.features ReplayBuffer "
-    "ReplayBuffer.__init__ ReplayBuffer.add ReplayBuffer.append ReplayBuffer.sample Game Game.__init__ Game.restart "
-    "Game.step Game.receive Game.step_all td_loss gradient_norms make_optimizer optimizer_step update probe own_rules",
+    (
+        minatar,
+        adam,
+    ): "GAMES LIBRARIES Args LargeLinear LargeLinear.linear_map QNetwork QNetwork.__init__ QNetwork.features "
+    "ReplayBuffer ReplayBuffer.__init__ ReplayBuffer.add ReplayBuffer.append ReplayBuffer.sample Game "
+    "Game.__init__ Game.restart Game.step Game.receive Game.step_all td_loss gradient_norms make_optimizer "
+    "optimizer_step update evaluate probe own_rules",
     (adam, rmsprop): "Args make_optimizer",
     (adam, c51): "Args QNetwork.__init__ QNetwork.logits QNetwork.forward project td_loss own_rules",
 }
@@ -53,9 +57,10 @@ def test_scripts_differ_only_where_they_are_meant_to(first, second):
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
 
 
-def test_the_scheduler_scripts_loop_differs_only_in_its_probes():
-    changed = [x for x in difflib.ndiff(*(definitions(s)["train"] for s in (minatar, schedulers))) if x[0] in "+-"]
-    assert changed and all("probe" in line for line in changed)
+@pytest.mark.parametrize(("script", "name", "word"), [(schedulers, "train", "probe"), (adam, "evaluate", "threads")])
+def test_the_two_loops_differ_only_in_lines_about_one_thing(script, name, word):
+    changed = [x for x in difflib.ndiff(definitions(minatar)[name], definitions(script)[name]) if x[0] in "+-"]
+    assert changed and all(word in line for line in changed)
 
 
 @each_script()

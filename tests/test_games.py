@@ -29,7 +29,7 @@ class Always(torch.nn.Module):
 
 
 def evaluate(script, network, **settings):
-    return script.evaluate(script.Args(device="cpu", **settings), network, np.random.default_rng(0))
+    return script.evaluate(script.Args(device="cpu", threads=1, **settings), network, np.random.default_rng(0))
 
 
 def as_bytes(transition):

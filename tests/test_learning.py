@@ -115,6 +115,7 @@ def slow_loss(script, output, next_output, action, reward, discount):
         (minatar, {"optimizer": "sgd", "learning_rate": 0.01}),
         (minatar, {"optimizer": "rmsprop"}),
         (adam, {"sn_layers": (-2, -4)}),
+        (adam, {"sn_layers": ()}),
         (rmsprop, {}),
         (c51, {}),
     ],
@@ -200,7 +201,7 @@ def test_the_target_is_copied_whole_and_on_its_own_period(monkeypatch, settings)
 
     def compare(run, step, epsilon):
         with torch.no_grad():
-            copies.append((step, torch.equal(run.parts["target"](states), run.parts["network"](states))))
+            copies.append((step, torch.equal(run.parts["target"].eval()(states), run.parts["network"](states))))
         log(run, step, epsilon)
 
     monkeypatch.setattr(minatar.RunFolder, "log_progress", compare)

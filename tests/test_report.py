@@ -79,6 +79,7 @@ def test_best_and_last_scores_by_hand_with_no_interval_for_one_seed():
     assert rows["mean low"].isna().tolist() == [True, True, False, False] and "75.00 [50.00, 100.00]" in page
     assert table("games").set_index("game").loc["freeway", "best"] == 3
     assert "baseline: breakout, seed 2" in page  # missing
+    assert "All MinAtar DQN runs have `--total-timesteps 300`." in page
 
 
 @pytest.mark.parametrize("setting", [{"gamma": 0.9}, {"eval_e": 0.1}, {"penalty_coef": 1.0}, {"script": schedulers}])

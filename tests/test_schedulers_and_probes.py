@@ -111,9 +111,9 @@ def test_batch_norm_follows_each_relu_and_only_the_loss_uses_batch_statistics():
     assert kinds == ["SpectralConv2d", "ReLU", "BatchNorm2d"] * 2 + ["SpectralLinear", "ReLU", "BatchNorm1d"]
     batch = real_batch(minatar)
     mean = network.convolutions[:2](batch.states.float().permute(0, 3, 1, 2)).mean((0, 2, 3))
-    minatar.update(args, network, target, optimizer, batch)
+    expected, _ = minatar.td_loss(copy.deepcopy(network).train(), copy.deepcopy(target).train(), batch, 0.99)
+    assert_close(minatar.update(args, network, target, optimizer, batch)[0], expected)
     assert_close(network.convolutions[2].running_mean, 0.1 * mean)
-    assert not target.convolutions[2].running_mean.any()
     assert_close(network(batch.states[:1]), network(batch.states)[:1])
 
 

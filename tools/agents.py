@@ -13,7 +13,7 @@ import numpy as np
 
 from tools.runs import Run
 from tools.scores import normalise, reference
-from tools.scripts import ADAM, C51, MINATAR, RMSPROP, SCHEDULERS, Settings, is_atari, load
+from tools.scripts import ADAM, C51, MINATAR, RMSPROP, SCHEDULERS, Settings, as_flags, is_atari, load
 
 METHOD = ("sn_layers", "norm_gradient", "lipschitz", "scheduler", "batch_norm", "gradient_penalty", "penalty_coef")
 NETWORK = ("conv_layers", "conv_width", "fc_width")
@@ -128,6 +128,17 @@ def count(numbers: Iterable[int], noun: str) -> str:
     """Like "1 seed", "10 seeds" or "2-3 seeds"."""
     low, *_, high = sorted(2 * list(numbers))
     return f"{low if low == high else f'{low}-{high}'} {noun}{'s' * (high != 1)}"
+
+
+def shared_settings(agents: list[Agent]) -> list[str]:
+    """For each family, the settings in which all of its agents depart from the defaults."""
+    lines = []
+    for name, family in group(agents, lambda agent: agent.family).items():
+        first = family[0]
+        shared = {key: value for key, value in first.settings.items() if key not in METHOD + first.varying}
+        changed = {key: value for key, value in shared.items() if value != getattr(load(first.script).Args, key, value)}
+        lines += [f"All {name} runs have `{' '.join(as_flags(changed))}`."] if changed else []
+    return lines
 
 
 def gaps(agents: list[Agent]) -> list[str]:

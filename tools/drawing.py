@@ -41,6 +41,9 @@ class Line(NamedTuple):
     label: str
 
 
+Panel = tuple[str, list[Line]]  # a title, and its lines
+
+
 def colour(agent: Agent) -> str | tuple[float, ...]:
     """It depends on the method alone, so an agent has one colour in every figure of every report."""
     scheduler = agent["scheduler"] if agent["scheduler"] != "sn" else None
@@ -78,19 +81,20 @@ def finish(panels: list[Axes], title: str) -> Figure:
 
 
 def backing(agents: list[Agent]) -> str:
-    """Like "4 games, 10 seeds"."""
+    """Like "4 games, 10 seeds" or "breakout, 1 seed", for agents that have the same games."""
+    games = list(agents[0].games)
     seeds = count((len(runs) for agent in agents for runs in agent.games.values()), "seed")
-    return f"{count((len(agent.games) for agent in agents), 'game')}, {seeds}"
+    return f"{games[0] if len(games) == 1 else count([len(games)], 'game')}, {seeds}"
 
 
-def curve_figure(title: str, panels: dict[str, list[Line]], column: str | list[str] = "", y_label: str = "") -> Figure:
+def curve_figure(title: str, panels: list[Panel], column: str | list[str] = "", y_label: str = "") -> Figure:
     """Means over training, with 95% bands. They show a column of the results, or else the normalised score."""
-    first = next(iter(panels.values()))[0].agent
-    titles = [f"{name}\n({backing([line.agent for line in lines])})" for name, lines in panels.items()]
+    first = panels[0][1][0].agent
+    titles = [f"{name}\n{backing([line.agent for line in lines])}".strip() for name, lines in panels]
     axes = grid(titles, "agent steps", y_label or score_name(first.script), shared=not column)
     columns = column if isinstance(column, list) else [column] * len(panels)
     labels: dict[object, list[str]] = {}  # lines of one colour are told apart by their dashes
-    for panel, lines, name in zip(axes, panels.values(), columns, strict=True):
+    for panel, (_, lines), name in zip(axes, panels, columns, strict=True):
         for agent, label in lines:
             steps, games = agent.curves(list(agent.games), name or "mean_return")
             if not name:

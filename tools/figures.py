@@ -52,7 +52,7 @@ def across_games(name: str, title: str, panels: dict[str, list[Line]]) -> Pictur
         if games := sorted(set.intersection(*(set(agent.scored_games) for agent in agents))):
             drawn[key] = [Line(agent.on(games), label) for agent, label in panels[key]]
     if drawn:
-        yield Picture(name, f"{title}.{note}", curve_figure(title, drawn))
+        yield Picture(name, f"{title}.{note}", curve_figure(title, list(drawn.items())))
 
 
 def overview(agents: list[Agent]) -> Pictures:
@@ -67,15 +67,15 @@ def by_game(agents: list[Agent], most: int) -> Pictures:
     setups, note = highest(group(agents, Agent.setup), most)
     for number, (setup, own) in enumerate(setups.items(), start=1):
         games = sorted({game for agent in own for game in agent.games})
-        panels = {game: lines([agent.on([game]) for agent in own if game in agent.games]) for game in games}
+        panels = [("", lines([agent.on([game]) for agent in own if game in agent.games])) for game in games]
         figure = curve_figure(setup, panels, "mean_return", "mean return")
         yield Picture(f"returns-{number}", f"Returns by game: {setup}.{note}", figure)
         if all(agent.has("effective_rank") for agent in own):
             figure = curve_figure(setup, panels, "effective_rank", "effective rank")
             yield Picture(f"rank-{number}", f"Effective rank of the features (Figure 21): {setup}.{note}", figure)
         if layers := [layer for layer in range(-1, -7, -1) if all(agent.has(f"radius_{layer}") for agent in own)]:
-            cells = [(layer, game) for layer in layers for game in games[:4]]
-            radii = {f"{game}, layer {layer}": panels[game] for layer, game in cells}
+            cells = [(layer, drawn) for layer in layers for _, drawn in panels[:4]]
+            radii = [(f"layer {layer}", drawn) for layer, drawn in cells]
             figure = curve_figure(setup, radii, [f"radius_{layer}" for layer, _ in cells], "spectral radius ρ")
             caption = f"Radii of the raw weights (Figure 13), for up to four games: {setup}.{note}"
             yield Picture(f"radii-{number}", caption, figure)

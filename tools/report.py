@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tyro
 
-from tools.agents import Agent, find_agents, gaps
+from tools.agents import Agent, find_agents, gaps, shared_settings
 from tools.figures import pictures
 from tools.plan import plan
 from tools.runs import Collection, collect
@@ -54,7 +54,7 @@ def write_report(agents: list[Agent], left_out: dict[str, list[str]], out: Path,
     summary += "".join(
         f" {reason.capitalize()}: {len(lines):,}, named at the end." for reason, lines in left_out.items()
     )
-    page = ["# Report", summary]
+    page = ["# Report", summary, *shared_settings(agents)]
     for table in tables(agents):
         if len(table.frame):
             table.frame.to_csv(out / f"{table.name}.csv", index=False, encoding="utf-8-sig")

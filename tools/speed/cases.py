@@ -33,9 +33,7 @@ class Case:
             eval_steps = self.steps * args.eval_steps // args.eval_frequency
             args = replace(args, eval_frequency=self.steps, eval_steps=eval_steps, max_episode_steps=250)
             args = replace(args, buffer_size=min(args.buffer_size, 10 * self.steps))
-        elif self.task == "evaluation":
-            args = replace(args, eval_steps=32_000)
-        else:
+        elif self.task != "evaluation":
             args = replace(args, eval_frequency=10**9, eval_steps=0)
         return replace(args, **self.settings)
 

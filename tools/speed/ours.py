@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tools.scripts import load
 from tools.speed.cases import Case, Lap
 
+PRODUCTS = ["mm", "addmm", "mv", "mkldnn_linear", "mkldnn_linear_backward", "convolution", "convolution_backward"]
+
 
 def play_into(script: Any, args: Any, replay: Any, steps: int) -> None:
     rng = np.random.default_rng(0)
@@ -81,7 +83,7 @@ class Products(TorchDispatchMode):
         self.calls: list[tuple[Any, Any]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ in ("mm", "addmm", "mv", "convolution", "convolution_backward"):
+        if func.overloadpacket.__name__ in PRODUCTS:
             self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
 

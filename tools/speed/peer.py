@@ -119,5 +119,5 @@ def evaluation(case: Case, lap: Lap, folder: Path) -> None:
     args = case.args()
     model, env = make_model(case.script, args), make_env(case.script, args, training=False)
     while True:
-        play(model, env, 2000)
-        lap(2000)
+        play(model, env, 5000)
+        lap(5000)
