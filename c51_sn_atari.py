@@ -40,7 +40,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-GAMES = sorted(set(ale_py.roms.get_all_rom_ids()) - {"combat", "joust", "maze_craze", "warlords"})  # those need two
+GAMES = sorted(set(ale_py.roms.get_all_rom_ids()) - {"combat", "joust", "maze_craze", "warlords"})  # two-player ROMs
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Args:
     threads: int = field(default_factory=lambda: min(8, torch.get_num_threads()))  # CPU threads for torch
     run_dir: str | None = None  # the run's folder; None names one under runs/ after the settings
 
-    sn_layers: tuple[int, ...] = (-2,)  # layers to normalise, counted from the output (-1); none is plain C51
+    sn_layers: tuple[int, ...] = (-2,)  # layers to normalise, counted from the output (-1); bare, it turns SN off
     norm_gradient: Literal["linear", "all", "none"] = "linear"  # layers whose gradient also flows through the radius
     lipschitz: float | None = None  # leave a chosen layer alone until its radius passes this value
     n_atoms: int = 51  # values that the return can take
@@ -128,10 +128,12 @@ class SpectralLayer(nn.Module):
         if x.shape[-self.v.ndim :] != self.v.shape:
             raise ValueError(f"ρ holds for inputs of shape {tuple(self.v.shape)}, not {tuple(x.shape)}")
         if not (self.norm_gradient and torch.is_grad_enabled()):
-            return self.linear_map(x / self.divisor(self.radius), self.bias)  # equals (A / ρ)x + b
+            return self.linear_map(x / self.divisor(self.radius), self.bias)  # (A / ρ)x + b, with ρ a constant
+
+        # The same, with ρ = uᵀAv recomputed so that the gradient flows through it too.
         if x.ndim != self.v.ndim + 1:  # no batch dimension, or several
             return self.forward(x.reshape(-1, *self.v.shape)).view(x.shape[: -self.v.ndim] + self.u.shape)
-        # For the gradient to flow through ρ, it is recomputed. As one more row of the batch, Av is nearly free.
+        # Equals Ax and Av. With v as one more row of the batch, there is one gradient of A's size, not two.
         ax, av = self.linear_map(torch.cat([x, self.v[None]])).split_with_sizes([x.shape[0], 1])
         y = ax / self.divisor((self.u * av).sum() + 1e-12)
         return y if self.bias is None else y + (self.bias if y.ndim == 2 else self.bias[:, None, None])
@@ -176,7 +178,7 @@ def prepare_layers(args: Args, network: nn.Module) -> tuple[list[SpectralLayer],
         layer.normalise, layer.lipschitz = index in args.sn_layers, args.lipschitz
         layer.norm_gradient = {"all": True, "linear": isinstance(layer, nn.Linear), "none": False}[args.norm_gradient]
         nn.init.xavier_uniform_(layer.weight)
-        nn.init.zeros_(layer.get_parameter("bias"))
+        nn.init.zeros_(layer.bias)
         layer.power_iteration(200)
     return layers, [layers[index] for index in args.sn_layers]
 
@@ -513,7 +515,7 @@ def run_path(args: Args) -> Path:
 
 
 class RunFolder:
-    """A run's logs, results and checkpoint."""
+    """A run's logs, results and checkpoint. `step` is the last one that was logged."""
 
     def __init__(self, args: Args, network: QNetwork, target: QNetwork, optimizer: Any, replay: ReplayBuffer) -> None:
         self.args, self.path, self.replay, self.step = args, run_path(args), replay, 0
@@ -631,7 +633,9 @@ if __name__ == "__main__":
     except filelock.Timeout as error:
         sys.exit(f"Another process is training in {Path(error.lock_file).parent}. Choose another --run-dir.")
     except OSError as error:
-        sys.exit(f"--run-dir cannot be used: {error}")
+        sys.exit(f"Cannot write to the run's folder (--run-dir): {error}")
+    except MemoryError as error:
+        sys.exit(f"--buffer-size is too large for this machine: {error}")
     except KeyboardInterrupt:
         print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
         sys.exit(130)

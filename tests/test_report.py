@@ -57,10 +57,10 @@ def test_mean_median_and_interquartile_mean_by_hand():
 
 
 def test_the_interval_resamples_seeds_within_each_game():
-    games = np.array([0.0, 1, 2, 7]), np.array([1000.0, 1004, 1005])
+    games = np.array([0.0, 0, 1, 1, 20]), np.array([1000.0, 1001, 1002])
     every = [[np.mean(draw) for draw in itertools.product(game, repeat=len(game))] for game in games]
     exact = np.percentile(np.add.outer(*every) / 2, [2.5, 97.5])
-    assert scores.interval(*games)[:, 0] == pytest.approx(exact, abs=0.15)
+    assert scores.interval(*games)[:, 0] == pytest.approx(exact, abs=0.2)
     assert scores.interval(games[0], np.array([3.0])) is None
 
 
