@@ -1,0 +1,40 @@
+import re
+
+import pytest
+import torch
+
+from tests.helpers import ROOT, SCRIPTS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def read(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def test_the_lines_for_ones_own_agent_train_a_normalised_layer():
+    [code] = re.findall(r"```python\n(.*?)```", read("docs/method.md"), re.DOTALL)
+    names = {}
+    exec(code, names)
+    hidden, states = names["hidden"], torch.randn(100, 4)
+    matrix = hidden(torch.eye(64)) - hidden.bias
+    assert torch.linalg.matrix_norm(matrix, 2).item() == pytest.approx(1, abs=0.01)
+    assert torch.linalg.matrix_norm(hidden.weight, 2) > 1.2
+    assert (names["network"](states) - 1).abs().mean() < 0.1
+    assert torch.equal(names["target"](states), names["network"](states))
+
+
+def test_every_flag_is_in_the_manual():
+    flags = {f"--{name.replace('_', '-')}" for script in SCRIPTS for name in vars(script.Args())}
+    assert flags == set(re.findall(r"^\| `(--[a-z-]+)`", read("docs/running.md"), re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", read(page)):
+        name, _, anchor = link.partition("#")
+        file = page.parent / name if name else page
+        assert file.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(file), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
