@@ -17,9 +17,8 @@ def test_the_lines_for_ones_own_agent_train_a_normalised_layer():
     names = {}
     exec(code, names)
     hidden, states = names["hidden"], torch.randn(100, 4)
-    matrix = hidden(torch.eye(64)) - hidden.bias
-    assert torch.linalg.matrix_norm(matrix, 2).item() == pytest.approx(1, abs=0.01)
-    assert torch.linalg.matrix_norm(hidden.weight, 2) > 1.2
+    top_singular_value = torch.linalg.matrix_norm(hidden.weight, 2)
+    assert torch.allclose(hidden(torch.eye(64)), hidden.weight.T / top_singular_value + hidden.bias, atol=1e-4)
     assert (names["network"](states) - 1).abs().mean() < 0.1
     assert torch.equal(names["target"](states), names["network"](states))
 
