@@ -55,6 +55,15 @@ def test_a_lap_is_as_many_updates_for_both(contestant, monkeypatch):
     assert laps[1] == (100, 25)
 
 
+@pytest.mark.parametrize("script, layers", [(MINATAR, 3), (ADAM, 5)])
+def test_the_limit_counts_every_layer_of_the_network_and_its_target(script, layers):
+    products = ours.products_of_an_update(Case("", script, settings={"sn_layers": (), "threads": 1}))
+    names = [func.overloadpacket.__name__ for func, _ in products]
+    forward = [name for name in names if name != "mm" and "backward" not in name]  # `mm` is a linear layer's backward
+    assert len(forward) == 2 * layers
+    assert names.count("convolution_backward") == layers - 2
+
+
 def test_the_table_has_a_full_row_for_the_chosen_case(capsys):
     benchmark.benchmark(benchmark.Options(("SMALLEST", "training"), laps=1))
     header, _, row = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines())

@@ -13,6 +13,7 @@ from tools.scripts import load
 from tools.speed.cases import Case, Lap
 
 PRODUCTS = ["mm", "addmm", "mv", "mkldnn_linear", "mkldnn_linear_backward", "convolution", "convolution_backward"]
+PRODUCTS += ["linear", "conv2d"]  # the target network's: in inference mode, they are seen before they become the above
 
 
 def play_into(script: Any, args: Any, replay: Any, steps: int) -> None:
@@ -88,8 +89,7 @@ class Products(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def limit(case: Case, lap: Lap, folder: Path) -> None:
-    """Only the matrix products and convolutions of an update: no acting, game, replay, optimiser or Python."""
+def products_of_an_update(case: Case) -> list[tuple[Any, Any]]:
     script, args = load(case.script), case.args()
     network, state_shape = make_network(script, args)
     replay = script.ReplayBuffer(100, state_shape)
@@ -98,10 +98,16 @@ def limit(case: Case, lap: Lap, folder: Path) -> None:
     target, optimizer = copy.deepcopy(network), script.make_optimizer(args, network)
     with Products() as products:
         script.update(args, network, target, optimizer, batch)
+    return products.calls
+
+
+def limit(case: Case, lap: Lap, folder: Path) -> None:
+    """Only the matrix products and convolutions of an update: no acting, game, replay, optimiser or Python."""
+    args, products = case.args(), products_of_an_update(case)
     updates = case.steps // args.train_frequency // 3  # a shorter lap is enough
     with torch.no_grad():
         while True:
             for _ in range(updates):
-                for func, arguments in products.calls:
+                for func, arguments in products:
                     func(*arguments)
             lap(updates * args.train_frequency)
