@@ -15,6 +15,7 @@ import dqn_adam_sn_atari as adam
 import dqn_rmsprop_sn_atari as rmsprop
 import dqn_sn_minatar as minatar
 import spectral_schedulers_minatar as schedulers
+from tools.speed.ours import play_into
 
 ROOT = Path(__file__).parent.parent
 ATARI = [adam, rmsprop, c51]
@@ -56,14 +57,8 @@ def build(script, **settings):
 
 def real_batch(script, size=8, steps=200):
     rng = np.random.default_rng(0)
-    game = script.Game(script.Args(), rng)
-    replay = script.ReplayBuffer(steps, game.state.shape)
-    for action in rng.integers(game.n_actions, size=steps):
-        state = game.state
-        reward, terminal = game.step(action)
-        replay.add(state, action, reward, game.state, terminal)
-        if game.over:
-            game.restart()
+    replay = script.ReplayBuffer(steps, script.Game(script.Args(), rng).state.shape)
+    play_into(script, script.Args(), replay, steps)
     batch = replay.sample(size, rng, "cpu")
     # Random play seldom scores or ends, and a loss must be tested on both.
     return batch._replace(rewards=torch.arange(size) % 3 / 2, terminals=torch.arange(size) % 4 == 1)

@@ -103,13 +103,14 @@ def test_unfinished_unreadable_and_repeated_runs_are_named_and_left_out():
     page = run_report()
     assert table("runs")["best"].tolist() == [2] and f"{unfinished}: at step 100 of 200" in page
     assert "z copy: the same" in page and all(str(folder) in page.split("report: unreadable")[1] for folder in damaged)
+    assert f"{damaged[3]}: results.csv must be a header, then full rows of numbers between commas" in page
     run_report(steps=100)
     assert table("runs")["best"].tolist() == [1, 50]
 
 
 def test_results_saved_by_a_spreadsheet_read_the_same():
     path = write_run([1.0, 2.0]) / "results.csv"
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b",\r\n\r\n")
+    path.write_bytes(b"\xef\xbb\xbfStep, Mean_Return\r\n100, 1\r\n  \r\n200,2.0\r\n,\r\n\r\n")
     assert collect(Path("runs")).runs[0].results["mean_return"].tolist() == [1, 2]
 
 

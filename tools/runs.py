@@ -36,6 +36,18 @@ class Collection:
         self.left_out.setdefault(reason, []).append(str(line))
 
 
+def parse_results(table: str) -> dict[str, np.ndarray]:
+    try:
+        names, *rows = (row for row in csv.reader(table.splitlines()) if "".join(row).strip())
+        columns = np.array(rows, float).reshape(len(rows), len(names)).T
+    except ValueError as error:
+        raise ValueError(f"results.csv must be a header, then full rows of numbers between commas ({error})") from error
+    results = {name.strip().lower(): column for name, column in zip(names, columns, strict=True)}
+    if not np.isfinite([results["step"], results["mean_return"]]).all() or any(np.diff(results["step"]) <= 0):
+        raise ValueError("results.csv must have rising steps and finite returns")
+    return results
+
+
 def read_run(path: Path) -> Run:
     """Raises ValueError, with the cause, for a folder that holds no readable run."""
     try:
@@ -47,10 +59,7 @@ def read_run(path: Path) -> Run:
         if args.game not in module.GAMES:
             raise ValueError(f"there is no game {args.game!r}")
         table = (path / "results.csv").read_text(encoding="utf-8-sig") if config["step"] else "step,mean_return"
-        names, *rows = (row for row in csv.reader(table.splitlines()) if any(row))
-        results = dict(zip(names, np.array(rows, float).reshape(len(rows), len(names)).T, strict=True))
-        if not np.isfinite([results["step"], results["mean_return"]]).all() or any(np.diff(results["step"]) <= 0):
-            raise ValueError("results.csv must have rising steps and finite returns")
+        results = parse_results(table)
         return Run(path, config["script"], args, int(config["step"]), results)
     except KeyError as error:
         raise ValueError(f"it lacks {error}") from error
