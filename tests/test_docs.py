@@ -1,9 +1,12 @@
 import re
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
 from tests.helpers import ROOT, SCRIPTS
+from tools.report import Options, report
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,6 +29,14 @@ def test_the_lines_for_ones_own_agent_train_a_normalised_layer():
 def test_every_flag_is_in_the_manual():
     flags = {f"--{name.replace('_', '-')}" for script in SCRIPTS for name in vars(script.Args())}
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)`", read("docs/running.md"), re.MULTILINE))
+
+
+def test_the_results_page_has_the_scores_of_every_shipped_run():
+    report(Options(ROOT / "docs/results", Path("out"), setups=0), [])
+    scores = pd.read_csv("out/games.csv")
+    assert scores["seeds"].sum() == len(list(ROOT.glob("docs/results/*/*")))
+    for row in scores.itertuples():
+        assert f"| {row.game} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
