@@ -3,6 +3,7 @@ import csv
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,9 @@ def toy(script, **settings):
 
 def train(script, **settings):
     args = script.Args(**toy(script, **settings))
+    # TensorBoard orders event files by the second in their names. Unlike a new process, a test can restart within it.
+    for events in script.run_path(args).glob("events.out.tfevents.*"):
+        time.sleep(max(0, int(events.name.split(".")[3]) + 1.01 - time.time()))
     script.train(args)
     return script.run_path(args)
 

@@ -138,7 +138,7 @@ def test_an_extended_run_equals_one_left_alone(script, settings):
 
 @each_script([minatar, adam, rmsprop, c51])
 def test_a_run_killed_with_sigkill_ends_like_one_left_alone(script):
-    settings = {"eval_frequency": 1500, "total_timesteps": 3000} if script is minatar else {}
+    settings = {"eval_frequency": 1500, "total_timesteps": 7500} if script is minatar else {}
     process = start(*command(script, **settings))
     wait_until(Path("run/checkpoint.pt").exists, process)
     if script is minatar:  # until it has logged past its checkpoint
