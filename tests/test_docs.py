@@ -37,6 +37,9 @@ def test_the_results_page_has_the_scores_of_every_shipped_run():
     assert scores["seeds"].sum() == len(list(ROOT.glob("docs/results/*/*")))
     for row in scores.itertuples():
         assert f"| {row.game} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
+    runs = pd.read_csv("out/runs.csv")
+    for row in runs[runs.duplicated(["setup", "method", "game"], keep=False)].itertuples():
+        assert f"| {row.seed} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
