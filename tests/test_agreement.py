@@ -14,17 +14,22 @@ from tests.helpers import ROOT, adam, assert_identical, c51, each_script, minata
 
 DIFFERENCES = {
     (minatar, schedulers): "Args QNetwork.__init__ QNetwork.radius_product QNetwork.forward make_optimizer update "
-    "probe_adam train own_rules",
-    (
-        minatar,
-        adam,
-    ): "GAMES LIBRARIES Args LargeLinear LargeLinear.linear_map QNetwork QNetwork.__init__ QNetwork.features "
-    "ReplayBuffer ReplayBuffer.__init__ ReplayBuffer.add ReplayBuffer.append ReplayBuffer.sample Game "
-    "Game.__init__ Game.restart Game.step Game.receive Game.step_all td_loss gradient_norms make_optimizer "
-    "optimizer_step update evaluate probe own_rules",
+    "probe_adam train check RunFolder.resume",
+    (minatar, adam): "GAMES Args QNetwork QNetwork.__init__ QNetwork.features ReplayBuffer ReplayBuffer.__init__ "
+    "ReplayBuffer.add ReplayBuffer.append ReplayBuffer.sample Game Game.__init__ Game.restart Game.step Game.receive "
+    "td_loss gradient_norms make_optimizer update train evaluate probe check RunFolder.publish",
     (adam, rmsprop): "Args make_optimizer",
-    (adam, c51): "Args QNetwork.__init__ QNetwork.logits QNetwork.forward project td_loss own_rules",
+    (adam, c51): "Args QNetwork.__init__ QNetwork.logits QNetwork.forward project td_loss check",
 }
+LINES = [  # where a long function differs, each line that does has one of these words
+    (schedulers, "train", "probe|QNetwork|deepcopy"),
+    (schedulers, "check", "penalty|batch_norm"),
+    (schedulers, "RunFolder.resume", "layer {index}"),
+    (adam, "train", r"QNetwork|deepcopy|malloc|replay\.add"),
+    (adam, "evaluate", r"threads|min\(|game\.step|send|receive|for game in games:"),
+    (adam, "check", "penalty|batch_norm|threads|batch_size|conv_|frames"),
+    (adam, "RunFolder.publish", "versions"),
+]
 
 
 def source(script):
@@ -53,22 +58,29 @@ def definitions(script):
 def test_scripts_differ_only_where_they_are_meant_to(first, second):
     ours, theirs = definitions(first), definitions(second)
     different = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
-    assert different == {"SCRIPT", *DIFFERENCES[first, second].split()}
+    assert different == {"ORIGIN", *DIFFERENCES[first, second].split()}
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
 
 
-@pytest.mark.parametrize(("script", "name", "word"), [(schedulers, "train", "probe"), (adam, "evaluate", "threads")])
-def test_the_two_loops_differ_only_in_lines_about_one_thing(script, name, word):
+@pytest.mark.parametrize(("script", "name", "words"), LINES)
+def test_long_functions_differ_only_in_the_lines_that_must(script, name, words):
     changed = [x for x in difflib.ndiff(definitions(minatar)[name], definitions(script)[name]) if x[0] in "+-"]
-    assert changed and all(word in line for line in changed)
+    assert changed and all(re.search(words, line) for line in changed)
+
+
+@each_script()
+def test_a_script_uses_no_private_name(script):
+    attributes = [node.attr for node in ast.walk(ast.parse(source(script))) if isinstance(node, ast.Attribute)]
+    assert not [name for name in attributes if re.match("_[^_]", name)]
 
 
 @each_script()
 def test_a_script_names_itself_and_all_that_it_imports(script):
-    assert script.__name__ == script.SCRIPT
+    assert script.__name__ == script.SCRIPT == script.ORIGIN
     block = re.match(r"# /// script\n(.*?)# ///", source(script), re.DOTALL)[1]
     needs = tomllib.loads(re.sub(r"(?m)^# ?", "", block))["dependencies"]
-    assert set(needs) <= set((ROOT / "requirements.txt").read_text().split())
+    required = (ROOT / "requirements.txt").read_text().split()
+    assert set(needs) <= {*required, *(line.split(">")[0] for line in required)}
     imported = set(re.findall(r"(?m)^(?:import|from) (\w+)", source(script))) - sys.stdlib_module_names
     assert imported <= {need.split(">")[0].replace("-", "_") for need in needs}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import ROOT, SCRIPTS
-from tools.report import Options, report
+from tools.report.__main__ import Options, report
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

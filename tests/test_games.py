@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import adam, curves, each_script, minatar, train
-from tools.references import ATARI_SCORES
+from tests.helpers import adam, add, curves, each_script, minatar, play, train
+from tools.report.references import ATARI_SCORES
 
 
 def new_game(script, seed=0, **settings):
@@ -86,45 +86,59 @@ def test_evaluation_finishes_every_game_that_it_starts(monkeypatch):
 @each_script([minatar, adam])
 def test_a_cut_game_bootstraps_from_its_own_last_observation(script, monkeypatch):
     """Compared with the same game under no limit."""
-    added, add = [], script.ReplayBuffer.add
-    monkeypatch.setattr(script.ReplayBuffer, "add", lambda replay, *step: added.append(step) or add(replay, *step))
-    settings = {"game": "seaquest", "total_timesteps": 12, "eval_steps": 0}
+    added, store = [], script.ReplayBuffer.add
+
+    def recorded(replay, *step, **new_game):
+        added.append(step)
+        store(replay, *step, **new_game)
+
+    monkeypatch.setattr(script.ReplayBuffer, "add", recorded)
+    settings = {"game": "space_invaders" if script is minatar else "seaquest", "total_timesteps": 12, "eval_steps": 0}
     train(script, max_episode_steps=1000, **settings)
     folder = train(script, max_episode_steps=10, run_dir="cut", **settings)
     whole, cut = added[:12], added[12:]
     assert list(map(as_bytes, cut[:10])) == list(map(as_bytes, whole[:10])) and not cut[9][4]
     assert not np.array_equal(cut[10][0], cut[9][3])
-    assert curves(folder)["charts/episodic_length"][0] == (10, 10)
+    assert curves(folder)["charts/episodic_length"] == [(12, 10)]
 
 
 @pytest.mark.parametrize("steps", [30, 40, 333])
 @each_script([minatar, adam])
 def test_the_replay_equals_a_list_of_real_transitions(script, steps):
     game, rng = new_game(script, max_episode_steps=35), np.random.default_rng(0)
-    replay, transitions, slots = script.ReplayBuffer(40, game.state.shape), [], []
+    replay, slots = script.ReplayBuffer(40, game.state), []
     for action in rng.integers(game.n_actions, size=steps):
-        slots += [None] * 4 * (script is adam and game.steps == 0)  # an Atari game's first state takes four
-        state = game.state
-        reward, terminal = game.step(action)
-        transitions.append((state, action, reward, game.state, terminal))
-        slots.append(as_bytes(transitions[-1]))
-        replay.add(*transitions[-1])
-        if game.over:
-            game.restart()
+        transition = play(game, action)
+        slots += [None] * 4 * (script is adam and game.steps == 1)  # an Atari game's first state takes four
+        slots.append(as_bytes(transition))
+        add(replay, transition, game)
     assert everything_in(replay) == set(slots[-40:]) - {None}
+
+
+def test_the_atari_loop_stores_what_the_agent_saw_across_games_and_periods(monkeypatch):
+    seen, replays, store = set(), set(), adam.ReplayBuffer.add
+
+    def recorded(replay, *step, new_game):
+        seen.add(as_bytes(step))
+        replays.add(replay)
+        store(replay, *step, new_game)
+
+    monkeypatch.setattr(adam.ReplayBuffer, "add", recorded)
+    train(adam, game="seaquest", buffer_size=100, learning_starts=60, total_timesteps=60, eval_steps=0)
+    assert everything_in(*replays) == seen
 
 
 @given(games=st.lists(st.lists(st.booleans(), min_size=1, max_size=9), min_size=1, max_size=6), size=st.integers(1, 20))
 def test_the_atari_replay_equals_a_list_for_any_pattern_of_games_and_lost_lives(games, size):
-    replay, slots, number = adam.ReplayBuffer(size, (4, 1, 1)), [], 0
+    replay, slots, number = adam.ReplayBuffer(size, np.zeros((4, 1, 1), np.uint8)), [], 0
     for terminals in games:
         number += 1
         state = np.array([0, 0, 0, number], np.uint8).reshape(4, 1, 1)
         slots += [None] * 4
-        for terminal in terminals:
+        for i, terminal in enumerate(terminals):
             number += 1
             next_state = np.append(state[1:], np.full((1, 1, 1), number, np.uint8), axis=0)
-            replay.add(state, number % 5, number / 2, next_state, terminal)
+            replay.add(state, number % 5, number / 2, next_state, terminal, new_game=i == 0)
             slots.append(as_bytes((state, number % 5, number / 2, next_state, terminal)))
             state = next_state
         assert everything_in(replay) == set(slots[-size:]) - {None}
@@ -132,7 +146,7 @@ def test_the_atari_replay_equals_a_list_for_any_pattern_of_games_and_lost_lives(
 
 def test_the_atari_replay_takes_seven_kilobytes_a_step():
     tracemalloc.start()
-    replay = adam.ReplayBuffer(10_000, (4, 84, 84))
+    replay = adam.ReplayBuffer(10_000, np.zeros((4, 84, 84), np.uint8))
     used, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert used / replay.capacity == pytest.approx(7056, rel=0.01)
@@ -200,11 +214,12 @@ def test_training_rewards_are_clipped_and_scores_are_not():
     assert result["mean_return"] == game.score
 
 
-def test_atari_games_side_by_side_play_as_they_do_alone():
-    together, alone = ([new_game(adam, seed, game="pong") for seed in range(2)] for _ in range(2))
-    for actions in np.random.default_rng(0).integers(6, size=(30, 2)).tolist():
-        adam.Game.step_all(together, actions)
-        for game, action in zip(alone, actions, strict=True):
-            game.step(action)
-    assert [game.state.tobytes() for game in together] == [game.state.tobytes() for game in alone]
-    assert not np.array_equal(together[0].state, together[1].state)
+def test_atari_games_side_by_side_score_as_they_do_alone():
+    settings = {"game": "space_invaders", "max_episode_steps": 1001}
+    args, rng = adam.Args(**settings), np.random.default_rng(0)
+    games = [adam.Game(args, rng) for _ in range(2)]
+    for game in games:
+        while not game.over:
+            game.step(4)  # move right and fire
+    result = evaluate(adam, Always(4, 6), eval_e=0, eval_steps=1001, **settings)
+    assert result == {"mean_return": np.mean([game.score for game in games]), "episodes": 2} and games[0].score

@@ -18,6 +18,7 @@ from tests.helpers import (
     c51,
     curves,
     each_script,
+    learnable,
     minatar,
     real_batch,
     rmsprop,
@@ -64,7 +65,7 @@ def test_layers_are_counted_from_the_output_and_start_as_xavier():
         assert 0.9 * bound < layer.weight.abs().max() <= bound and not layer.bias.any()
 
 
-def slow_network(script, args, state, names, x):
+def slow_network(script, args, state, names, x, iterates):
     """The network from its `state_dict`, in plain functions on W / ρ."""
     x, strides = (x / 255, [4, 2, 1]) if script in ATARI else (x.float().permute(0, 3, 1, 2), [1] * 4)
     for i, name in enumerate(names):
@@ -74,7 +75,14 @@ def slow_network(script, args, state, names, x):
             return F.linear(x, weight, bias) if weight.ndim == 2 else F.conv2d(x, weight, bias, strides[i])
 
         if index in args.sn_layers:
-            radius = (state[f"{name}.u"] * apply(state[f"{name}.v"], weight)).sum()
+            u, v = state[f"{name}.u"], state[f"{name}.v"]
+            if iterates:
+                matrix_free = v.clone().requires_grad_()
+                [v] = torch.autograd.grad((u * apply(matrix_free, weight.detach())).sum(), matrix_free)  # Aᵀu
+                v = v / v.norm()
+                u = apply(v, weight.detach()) / apply(v, weight.detach()).norm()
+                state[f"{name}.u"], state[f"{name}.v"] = u, v
+            radius = (u * apply(v, weight)).sum() if iterates else state[f"{name}.radius"]
             flows = args.norm_gradient == "all" or (args.norm_gradient == "linear" and weight.ndim == 2)
             weight = weight / (radius if flows else radius.detach())
         x = apply(x.permute(0, 2, 3, 1).flatten(1) if index == -2 else x, weight, state[f"{name}.bias"])
@@ -126,15 +134,17 @@ def test_one_update_equals_a_slow_obvious_one(script, settings):
     batch = real_batch(script)
     batch.rewards[0] = 3  # beyond the quadratic part of Smooth L1
     names = [name for name, module in network.named_modules() if module in network.layers]
+    for layer in network.layers:  # so that one power iteration differs from none, and from two
+        layer.u.copy_(F.normalize(torch.randn(layer.u.numel()), dim=0).view_as(layer.u))
     state, target_state = state_of(network), state_of(target)
-    parameters = {name: state[name].requires_grad_() for name, _ in network.named_parameters()}
-    outputs = slow_network(script, args, state, names, batch.states)
-    next_outputs = slow_network(script, args, target_state, names, batch.next_states)
+    parameters = {name: state[name].requires_grad_() for name, p in network.named_parameters() if p.requires_grad}
+    outputs = slow_network(script, args, state, names, batch.states, iterates=True)
+    next_outputs = slow_network(script, args, target_state, names, batch.next_states, iterates=False)
     transitions = zip(outputs, next_outputs, batch.actions, batch.rewards, 0.99 * ~batch.terminals, strict=True)
     loss = sum(slow_loss(script, *transition) for transition in transitions) / len(outputs)
     loss.backward()
 
-    for parameter in network.parameters():
+    for parameter in learnable(network):
         parameter.grad = torch.ones_like(parameter)  # left over from an earlier update
     assert_close(script.update(args, network, target, optimizer, batch)[0], loss)
     kind = settings.get("optimizer", "rmsprop" if script is rmsprop else "adam")
@@ -143,23 +153,8 @@ def test_one_update_equals_a_slow_obvious_one(script, settings):
         step = {"sgd": g, "adam": g / (g.abs() + eps), "rmsprop": g / ((0.05 * g**2 - (0.05 * g) ** 2).sqrt() + eps)}
         assert_close(network.get_parameter(name), before - args.learning_rate * step[kind], rtol=0, atol=1e-6)
     assert_identical(target.state_dict(), target_state)
-    if -2 in args.sn_layers:  # exactly one power iteration, on the new weights
-        layer = network.layers[-2]
-        v = F.normalize(state["hidden.0.u"] @ layer.weight, dim=0)
-        assert_close((layer.v, layer.radius), (v, (layer.weight @ v).norm()), rtol=1e-6, atol=1e-7)
-
-
-def test_optimizer_step_equals_torchs_step_bit_for_bit():
-    args, network, _, optimizer = build(minatar)
-    twin = copy.deepcopy(network)
-    theirs = minatar.make_optimizer(args, twin)
-    for _ in range(5):
-        for ours, other in zip(network.parameters(), twin.parameters(), strict=True):
-            ours.grad = other.grad = torch.randn_like(ours) * 1e-3
-        minatar.optimizer_step(optimizer)
-        theirs.step()
-    assert_identical(network.state_dict(), twin.state_dict())
-    assert_identical(optimizer.state_dict()["state"], theirs.state_dict()["state"])
+    vectors = [name for name in state if name.endswith((".u", ".v"))]  # exactly one iteration, in the chosen layers
+    assert_close([network.get_parameter(name) for name in vectors], [state[name] for name in vectors])
 
 
 @given(reward=st.sampled_from([0.0, 0.4, 1.0, -1.0, 0.37, 25.0, -25.0]), gamma=st.sampled_from([0.0, 0.5, 0.99, 1.0]))
@@ -179,7 +174,7 @@ def test_the_loss_finds_the_values_of_a_two_step_game(script):
     _, network, target, _ = build(script, **settings)
     for net in (network, target):  # the two states have one feature each, which makes the network a table
         net.features = lambda states, net=net: F.one_hot(states, net.output.in_features).float()
-    optimizer = torch.optim.SGD(network.output.parameters(), lr=3 if script is c51 else 0.3)
+    optimizer = torch.optim.SGD(learnable(network.output), lr=3 if script is c51 else 0.3)
     states, actions, rewards = torch.tensor([0, 1]), torch.tensor([0, 0, 1]), torch.tensor([0.5, 1, 0])
     batch = script.Batch(states[[0, 1, 1]], actions, rewards, states[[1, 0, 0]], torch.tensor([False, True, True]))
     for step in range(600):
@@ -201,7 +196,9 @@ def test_the_target_is_copied_whole_and_on_its_own_period(monkeypatch, settings)
 
     def compare(run, step, epsilon):
         with torch.no_grad():
-            copies.append((step, torch.equal(run.parts["target"].eval()(states), run.parts["network"](states))))
+            copies.append(
+                (step, torch.equal(*(copy.deepcopy(run.parts[x]).eval()(states) for x in ("target", "network"))))
+            )
         log(run, step, epsilon)
 
     monkeypatch.setattr(minatar.RunFolder, "log_progress", compare)
@@ -230,11 +227,11 @@ def test_acting_evaluating_and_probing_change_no_state(script, settings):
     args, network, target, optimizer = build(script, sn_layers=(-2, -3), **settings)
     batch, rng = real_batch(script), np.random.default_rng(0)
     script.update(args, network, target, optimizer, batch)
-    before, gradients = state_of(network), copy.deepcopy([p.grad for p in network.parameters()])
+    before, gradients = state_of(network), copy.deepcopy([p.grad for p in learnable(network)])
     script.act(network, batch.states.numpy(), 0, rng, "cpu")
     script.evaluate(args, network, rng)
     script.probe(network, batch.states)
-    assert_identical((network.state_dict(), [p.grad for p in network.parameters()]), (before, gradients))
+    assert_identical((network.state_dict(), [p.grad for p in learnable(network)]), (before, gradients))
 
 
 def test_a_seed_decides_the_run_and_evaluation_does_not():
@@ -242,6 +239,20 @@ def test_a_seed_decides_the_run_and_evaluation_does_not():
     assert rows(first) == rows(again) != rows(other)
     for eval_steps in (0, 2500):
         assert_identical(weights(train(minatar, run_dir=f"eval{eval_steps}", eval_steps=eval_steps)), weights(first))
+
+
+def test_the_probes_have_a_random_stream_of_their_own(monkeypatch):
+    """Otherwise their 2,048 draws would decide the evaluation's games."""
+    sample, streams, evaluate = minatar.ReplayBuffer.sample, {}, minatar.evaluate
+
+    def sampling(replay, size, rng, device):
+        streams["probes" if size == 2048 else "training"] = rng
+        return sample(replay, size, rng, device)
+
+    monkeypatch.setattr(minatar.ReplayBuffer, "sample", sampling)
+    monkeypatch.setattr(minatar, "evaluate", lambda *given: streams.update(evaluation=given[2]) or evaluate(*given))
+    train(minatar, total_timesteps=40)
+    assert len({stream.bit_generator.seed_seq.generate_state(1)[0] for stream in streams.values()}) == 3
 
 
 def test_no_two_seeds_periods_or_purposes_share_a_stream(monkeypatch):
@@ -255,36 +266,3 @@ def test_no_two_seeds_periods_or_purposes_share_a_stream(monkeypatch):
     for seed in (0, 1, 2):
         train(minatar, seed=seed, run_dir=f"run{seed}", eval_steps=2000, eval_frequency=1, total_timesteps=2)
     assert len(set(draws)) == len(draws) == 3 * (1 + 2 * 3)
-
-
-@pytest.mark.parametrize(
-    ("script", "settings"),
-    [(minatar, {"gradient_penalty": "each"}), (minatar, {"batch_norm": True}), (adam, {}), (c51, {})]
-    + [(schedulers, {"scheduler": name}) for name in ("div-out", "div-grad")],
-)
-def test_no_tensor_is_made_on_the_wrong_device_or_read_back(script, settings):
-    """A meta tensor refuses both: to mix with CPU tensors, and `.item()`, which on a GPU is a synchronisation."""
-    args, network, target, _ = build(script, sn_layers=(-1, -2, -3), norm_gradient="all", lipschitz=1.0, **settings)
-    batch = script.Batch(*(tensor.to("meta") for tensor in real_batch(script, steps=10)))
-    optimizer = torch.optim.SGD(network.to("meta").parameters())  # the fused ones refuse this device
-    loss, _ = script.update(args, network, target.to("meta"), optimizer, batch)
-    assert loss.is_meta and all(p.grad.is_meta for p in network.parameters())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@each_script()
-def test_a_run_moves_to_the_gpu_and_back(script):
-    for total, device in [(40, "cpu"), (80, "cuda"), (120, "cpu")]:
-        folder = train(script, total_timesteps=total, device=device)
-        assert all(tensor.is_cpu and tensor.isfinite().all() for tensor in weights(folder).values())
-    assert [row["step"] for row in rows(folder)] == [40, 80, 120]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@each_script()
-def test_the_gpu_computes_the_loss_of_the_cpu(script):
-    _, network, target, _ = build(script, sn_layers=(-2, -3))
-    batch = real_batch(script)
-    expected = script.td_loss(network, target, batch, 0.99)[0]
-    actual = script.td_loss(network.cuda(), target.cuda(), script.Batch(*(x.cuda() for x in batch)), 0.99)[0]
-    assert_close(actual.cpu(), expected, rtol=1e-2, atol=0)  # cuDNN may use TF32

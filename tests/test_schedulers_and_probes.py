@@ -6,7 +6,7 @@ import torch
 from torch.func import jacrev, vmap
 from torch.testing import assert_close
 
-from tests.helpers import build, minatar, real_batch, rows, schedulers, train, weights
+from tests.helpers import build, learnable, minatar, real_batch, rows, schedulers, train, weights
 
 
 def twins(*settings, **common):
@@ -26,13 +26,13 @@ def test_sn_is_the_plain_network_with_rescaled_biases_and_output():
         plain_layer.bias.data = sn_layer.bias.data.normal_(std=0.1) * product
     states = real_batch(schedulers).states
     assert product > 2
-    assert_close(div_out(states), sn(states))
+    assert_close(div_out(states), sn.eval()(states))
 
 
 def test_with_zero_biases_sn_and_div_out_have_the_same_weight_gradients():
     results = []
     for _, network, target, _ in twins({"scheduler": "sn"}, {"scheduler": "div-out"}, norm_gradient="none"):
-        loss, q_values = schedulers.td_loss(network, target, real_batch(schedulers), 0.99)
+        loss, q_values = schedulers.td_loss(network.eval(), target, real_batch(schedulers), 0.99)
         results.append((q_values, torch.autograd.grad(loss, [layer.weight for layer in network.layers])))
     assert_close(*results)
 
@@ -43,7 +43,7 @@ def test_for_a_constant_radius_div_grad_and_mul_eps_take_the_same_steps(monkeypa
     batch = real_batch(schedulers)
     for args, *parts in built * 10:
         schedulers.update(args, *parts, batch)
-    div_grad, mul_eps, div_out = (torch.cat([p.flatten() for p in parts[1].parameters()]) for parts in built)
+    div_grad, mul_eps, div_out = (torch.cat([p.flatten() for p in learnable(parts[1])]) for parts in built)
     assert_close(div_grad, mul_eps, rtol=0, atol=1e-6)
     assert not torch.allclose(div_grad, div_out, rtol=0, atol=1e-4)
 
@@ -55,7 +55,7 @@ def test_each_scheduler_equals_adam_by_hand_while_the_radii_change(scheduler, li
     args, network, target, optimizer = build(schedulers, scheduler=scheduler, **settings)
     _, plain, plain_target, _ = build(minatar, sn_layers=())
     plain.load_state_dict(network.state_dict()), plain_target.load_state_dict(target.state_dict())
-    m, v = ([torch.zeros_like(p) for p in plain.parameters()] for _ in range(2))
+    m, v = ([torch.zeros_like(p) for p in learnable(plain)] for _ in range(2))
     batch, products = real_batch(schedulers), []
 
     def product(net):
@@ -68,14 +68,22 @@ def test_each_scheduler_equals_adam_by_hand_while_the_radii_change(scheduler, li
         if scheduler == "div-out":
             q, next_q = q / rho, next_q / product(target)
         loss = (q - batch.rewards - 0.99 * ~batch.terminals * next_q).square().mean()
-        for i, (p, g) in enumerate(zip(plain.parameters(), torch.autograd.grad(loss, plain.parameters()), strict=True)):
+        for i, (p, g) in enumerate(zip(learnable(plain), torch.autograd.grad(loss, learnable(plain)), strict=True)):
             g = g / rho if scheduler == "div-grad" else g
             m[i], v[i] = 0.9 * m[i] + 0.1 * g, 0.999 * v[i] + 0.001 * g**2
             eps = 0.01 * rho if scheduler == "mul-eps" else 0.01
             p.data -= 0.02 * m[i] / (1 - 0.9**t) / ((v[i] / (1 - 0.999**t)).sqrt() + eps)
         schedulers.update(args, network, target, optimizer, batch)
-        assert_close(list(network.parameters()), list(plain.parameters()))
+        assert_close(learnable(network), learnable(plain))
     assert max(products) > 1.005 * min(products)
+
+
+def test_mul_eps_reaches_every_parameter_group():
+    args, network, target, _ = build(schedulers, scheduler="mul-eps")
+    optimizer = torch.optim.Adam([{"params": [parameter]} for parameter in learnable(network)])
+    expected = args.optimizer_eps * network.hidden[0].radius.item()
+    schedulers.update(args, network, target, optimizer, real_batch(schedulers))
+    assert [group["eps"] for group in optimizer.param_groups] == pytest.approx([expected] * 6)
 
 
 def test_the_scheduler_script_logs_both_terms_of_adams_denominator():
@@ -97,12 +105,12 @@ def jacobians(network, states):
 @pytest.mark.parametrize("sn_layers", [(), (-2,)])
 def test_each_penalty_adds_the_gradient_that_torch_func_gives(kind, sn_layers):
     args, network, target, optimizer = build(minatar, gradient_penalty=kind, penalty_coef=0.3, sn_layers=sn_layers)
-    batch, reference = real_batch(minatar), copy.deepcopy(network)
+    batch, reference = real_batch(minatar), copy.deepcopy(network).eval()
     j = jacobians(reference, batch.states)
     slopes = {"sum": j.sum(1), "each": j, "max": j[range(8), reference(batch.states).argmax(1)]}[kind]
     (minatar.td_loss(reference, target, batch, 0.99)[0] + 0.3 * slopes.norm(dim=-1).mean()).backward()
-    minatar.update(args, network, target, optimizer, batch)
-    assert_close([p.grad for p in network.parameters()], [p.grad for p in reference.parameters()])
+    minatar.update(args, network.eval(), target, optimizer, batch)
+    assert_close([p.grad for p in learnable(network)], [p.grad for p in learnable(reference)])
 
 
 def test_batch_norm_follows_each_relu_and_only_the_loss_uses_batch_statistics():
@@ -121,8 +129,8 @@ def test_the_probes_equal_torch_func_and_an_svd_of_the_raw_weights():
     network, states = build(minatar)[1], real_batch(minatar, size=300).states
     for layer in network.layers[-2:]:  # one is normalised, one is not
         layer.weight.data.normal_()
-    network.chosen[0].power_iteration(200)
     probes = minatar.probe(network, states)
+    network.eval().layers[-2].power_iteration(200)
     assert probes["jacobian_norm"] == pytest.approx(jacobians(network, states).norm(dim=2).max().item(), rel=1e-4)
     for index in (-1, -2):
         expected = torch.linalg.matrix_norm(network.layers[index].weight, 2).item()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from dqn_sn_minatar import SpectralConv2d, SpectralLinear
-from tests.helpers import adam, assert_identical, build, minatar, state_of
+from tests.helpers import adam, assert_identical, build, learnable, minatar, state_of
 
 
 def linear(**options):
@@ -51,32 +51,31 @@ def test_radius_converges_to_the_top_singular_value_of_the_explicit_matrix(make)
     assert_close(layer.power_iteration(2000), true_radius(layer))
 
 
+@pytest.mark.filterwarnings("ignore:Using padding=.same.")
 @given(
     size=st.tuples(st.integers(7, 11), st.integers(7, 11)),
     options=st.fixed_dictionaries(
         {
             "kernel_size": st.integers(1, 4),
             "stride": st.integers(1, 3),
-            "padding": st.sampled_from([0, 1, (2, 0), "valid"]),
+            "padding": st.sampled_from([0, 1, (2, 0), "valid", "same"]),
             "dilation": st.integers(1, 2),
             "groups": st.integers(1, 2),
+            "bias": st.booleans(),
             "padding_mode": st.sampled_from(["zeros", "reflect", "circular"]),
         }
     ),
 )
 def test_the_adjoint_is_the_transpose_for_any_argument_of_conv2d(size, options):
+    options = options | {"stride": 1} if options["padding"] == "same" else options
     layer = SpectralConv2d(2, 4, input_size=size, dtype=torch.float64, **options)
-    namesake = nn.Conv2d(2, 4, bias=False, dtype=torch.float64, **options)
+    namesake = nn.Conv2d(2, 4, dtype=torch.float64, **options | {"bias": False})
     namesake.weight = layer.weight
     matrix = namesake(torch.eye(layer.v.numel(), dtype=torch.float64).view(-1, 2, *size)).flatten(1).T
     y = torch.randn_like(layer.u)
     assert_close(layer.adjoint(y).flatten(), matrix.T @ y.flatten())
-
-
-def test_a_convolution_refuses_another_input_size():
-    for mode in (torch.enable_grad, torch.no_grad):
-        with mode(), pytest.raises(ValueError, match="holds for inputs of shape"):
-            convolution()(torch.zeros(1, 2, 12, 9, dtype=torch.float64))
+    x = inputs(layer, 2)
+    assert_close(layer(x), namesake(x) / layer.radius + (layer.bias[:, None, None] if options["bias"] else 0))
 
 
 @each_layer
@@ -87,15 +86,17 @@ def test_a_convolution_refuses_another_input_size():
 def test_outputs_and_gradients_equal_autograd_on_divided_weights(make, norm_gradient, batch_shape, bias, lipschitz):
     layer = make(norm_gradient=norm_gradient, bias=bias, lipschitz=lipschitz)
     x = inputs(layer, *batch_shape)
-    radius = (layer.u * plain(layer, layer.v, layer.weight)).sum()
-    radius = radius if norm_gradient else radius.detach()
-    divisor = radius if lipschitz is None else max(1, radius / lipschitz)
-    expected, actual = plain(layer, x, layer.weight / divisor, layer.bias), layer(x)
-    assert_close(actual, expected)
-    direction, leaves = torch.randn_like(expected), [x, *layer.parameters()]
-    assert_close(torch.autograd.grad(actual, leaves, direction), torch.autograd.grad(expected, leaves, direction))
-    with torch.no_grad():
-        assert_close(layer(x), expected)
+    for training in (True, False):
+        actual = layer.train(training)(x)
+        radius = (layer.u * plain(layer, layer.v, layer.weight)).sum()
+        radius = radius if norm_gradient else radius.detach()
+        divisor = radius if lipschitz is None else max(1, radius / lipschitz)
+        expected = plain(layer, x, layer.weight / divisor, layer.bias)
+        assert_close(actual, expected)
+        direction, leaves = torch.randn_like(expected), [x, *learnable(layer)]
+        assert_close(torch.autograd.grad(actual, leaves, direction), torch.autograd.grad(expected, leaves, direction))
+        with torch.no_grad():
+            assert_close(layer(x), expected)
 
 
 def test_the_linear_layer_agrees_with_pytorch_on_several_batch_dimensions():
@@ -119,31 +120,62 @@ def test_a_relaxed_layer_keeps_its_norm_below_lambda_and_is_capped_above(make, r
 
 
 @each_layer
-def test_forward_passes_change_nothing_and_can_share_a_backward_pass(make):
-    layer = make().train()
+def test_only_a_pass_that_can_learn_iterates_and_it_does_so_once(make):
+    layer = make()
     layer.weight.data.normal_()  # now a power iteration would move u and v
-    before = state_of(layer)
-    (layer(inputs(layer, 2)).sum() + layer(inputs(layer, 2)).sum()).backward()
-    with torch.no_grad():
-        layer(inputs(layer, 2))
+    before, twin, x = state_of(layer), copy.deepcopy(layer), inputs(layer, 2)
+    for training, mode in [(True, torch.no_grad), (True, torch.inference_mode), (False, torch.enable_grad)]:
+        with mode():
+            layer.train(training)(x)
     assert_identical(layer.state_dict(), before)
+    layer.train()(x)
+    twin.power_iteration()
+    assert_identical(layer.state_dict(), twin.state_dict())
+    assert not torch.allclose(layer.v, before["v"])
 
 
 @each_layer
-def test_zero_weights_give_no_nan_and_the_radius_recovers(make):
-    layer = make().float()
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("norm_gradient", [True, False])
+def test_iterating_between_forward_and_backward_leaves_that_passs_gradient(make, training, norm_gradient):
+    layer = make(norm_gradient=norm_gradient).train(training)
+    layer.weight.data.normal_()
+    twin, x = copy.deepcopy(layer), inputs(layer, 2)
+    twin(x).square().sum().backward()
+    loss = layer(x).square().sum()
+    layer.power_iteration()
+    layer(x)
+    loss.backward()
+    assert_close(layer.weight.grad, twin.weight.grad)
+
+
+@each_layer
+def test_a_layer_can_be_built_and_iterated_in_inference_mode(make):
+    outside = make()
+    with torch.inference_mode():
+        inside = make()
+    for layer in (outside, inside):
+        with torch.inference_mode():
+            layer.weight.normal_()
+            assert_close(layer.power_iteration(500), true_radius(layer), rtol=1e-2, atol=0)
+
+
+@each_layer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_zero_weights_give_no_nan_and_the_radius_recovers(make, dtype):
+    layer = make().to(dtype)
     nn.init.zeros_(layer.weight)
     layer.power_iteration(3)
     layer(inputs(layer, 2)).sum().backward()
     with torch.no_grad():
         assert layer(inputs(layer, 2)).isfinite().all() and layer.weight.grad.isfinite().all()
     nn.init.normal_(layer.weight)
-    assert_close(layer.power_iteration(500), true_radius(layer), rtol=1e-3, atol=0)
+    assert layer.power_iteration(500).item() == pytest.approx(true_radius(layer.float()).item(), rel=5e-3)
 
 
 @each_layer
 def test_a_layer_survives_deepcopy_state_dict_and_to(make):
-    layer, loaded = make(), make()
+    layer, loaded = make().eval(), make().eval()
     x = inputs(layer, 3)
     expected = layer(x)
     loaded.load_state_dict(layer.state_dict())
@@ -183,8 +215,8 @@ def test_the_radius_stays_within_five_percent_during_real_training(monkeypatch):
     def checked(args, network, *rest):
         result = update(args, network, *rest)
         if next(calls) % 25 == 0:
-            estimates.append([layer.radius.item() for layer in network.chosen])
-            truths.append([true_radius(layer).item() for layer in network.chosen])
+            estimates.append([layer.radius.item() for layer in network.layers[:-1]])
+            truths.append([true_radius(layer).item() for layer in network.layers[:-1]])
         return result
 
     monkeypatch.setattr(minatar, "update", checked)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tools.references import MINATAR_GAMES, TABLE_8_GAMES
+from tools.report.references import MINATAR_GAMES, TABLE_8_GAMES
 from tools.scripts import ADAM, C51, RMSPROP, SCHEDULERS, Settings
 
 

@@ -14,8 +14,8 @@ import tyro
 from matplotlib import colormaps
 from PIL import Image
 
-from tools.runs import read_run
-from tools.scripts import is_atari, load
+from tools.report.runs import read_config
+from tools.scripts import SCRIPTS, build, is_atari, load, load_copy
 
 PALETTE = bytes([16, 16, 24]) + bytes(colormaps["tab10"](range(10), bytes=True)[:, :3].flat)  # empty, then channels
 
@@ -26,11 +26,12 @@ class Options:
     out: Path | None = None  # None is agent.gif in the run folder
     seed: int = 1  # of the game
     steps: int = 1000  # stop here if the game goes on longer
+    script: Path | None = None  # your copy of a script, if the run is one of its
 
 
 def minatar_picture(state: np.ndarray) -> Image.Image:
     """A colour for each channel. Where several are set, the last one shows."""
-    image = Image.fromarray((state * np.arange(1, state.shape[2] + 1)).max(2).astype(np.uint8))
+    image = Image.fromarray(((state != 0) * np.arange(1, state.shape[2] + 1)).max(2).astype(np.uint8))
     image.putpalette(PALETTE)
     return image.resize((240, 240), Image.Resampling.NEAREST)
 
@@ -42,22 +43,31 @@ def atari_picture(state: np.ndarray) -> Image.Image:
 def watch(options: Options) -> None:
     folder = options.run.expanduser()
     out = (options.out or folder / "agent.gif").expanduser()
-    if options.seed < 0 or options.steps < 1 or out.suffix.lower() != ".gif":
-        sys.exit("--seed must be at least 0, --steps at least 1, and --out must end in .gif.")
+    if not 0 <= options.seed < 2**32 or options.steps < 1 or out.suffix.lower() != ".gif":
+        sys.exit("--seed must be from 0 to 2^32 - 1, --steps at least 1, and --out must end in .gif.")
     try:
-        run = read_run(folder)
-        weights = torch.load(folder / "model.pt", weights_only=True)
+        run = read_config(folder)
+        weights = torch.load(folder / "model.pt", map_location="cpu", weights_only=True)
     except (ValueError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         sys.exit(f"{folder} holds no trained agent: {error}")
+    if not options.script and run.script not in SCRIPTS:  # a folder never decides which file is imported
+        sys.exit(f"{folder} is a run of {run.script}.py. Give that file with --script.")
 
-    script, rng = load(run.script), np.random.default_rng(options.seed)
-    game = script.Game(replace(run.args, max_episode_steps=options.steps), rng)
-    network = script.QNetwork(run.args, game.state.shape, game.n_actions).eval()
-    network.load_state_dict(weights)
-    picture = atari_picture if is_atari(run.script) else minatar_picture
+    script = load_copy(options.script.expanduser().absolute()) if options.script else load(run.script)
+    try:
+        args = script.Args(**run.settings)
+        game, network = build(script, replace(args, seed=options.seed, max_episode_steps=options.steps))
+        network.load_state_dict(weights)
+    except (TypeError, RuntimeError, ImportError) as error:
+        sys.exit(f"{folder} does not fit {script.SCRIPT}.py. Give the file that made it with --script. {error}")
+    if game.state.ndim != 3:
+        sys.exit(f"Only images can be shown, and this game's states have the shape {game.state.shape}.")
+
+    picture = atari_picture if is_atari(script.ORIGIN) else minatar_picture
+    rng = np.random.default_rng(options.seed).spawn(1)[0]
     frames = [picture(game.state)]
     while not game.over:
-        [action] = script.act(network, game.state[None], run.args.eval_e, rng, "cpu")
+        [action] = script.act(network, game.state[None], args.eval_e, rng, "cpu")
         game.step(action)
         frames.append(picture(game.state))
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -66,6 +76,7 @@ def watch(options: Options) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         watch(tyro.cli(Options, description=__doc__))
     except OSError as error:

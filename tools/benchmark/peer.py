@@ -14,8 +14,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from torch import Tensor, nn
 
+from tools.benchmark.cases import Case, Lap
 from tools.scripts import RMSPROP, is_atari
-from tools.speed.cases import Case, Lap
 
 MOST_TRANSITIONS = 100_000  # it stores 8 frames for each, so a million on Atari would take 56 GB
 
@@ -25,11 +25,13 @@ class MinAtarFeatures(BaseFeaturesExtractor):
         super().__init__(space, args.fc_width)
         self.layers = nn.Sequential()
         for i in range(args.conv_layers):
-            self.layers += nn.Sequential(
-                nn.Conv2d(args.conv_width if i else space.shape[0], args.conv_width, 3), nn.ReLU()
-            )
+            self.layers.extend([nn.Conv2d(args.conv_width if i else space.shape[0], args.conv_width, 3), nn.ReLU()])
+            if args.batch_norm:
+                self.layers.append(nn.BatchNorm2d(args.conv_width))
         inputs = (10 - 2 * args.conv_layers) ** 2 * args.conv_width
         self.layers += nn.Sequential(nn.Flatten(), nn.Linear(inputs, args.fc_width), nn.ReLU())
+        if args.batch_norm:
+            self.layers.append(nn.BatchNorm1d(args.fc_width))
 
     def forward(self, states: Tensor) -> Tensor:
         return self.layers(states)
@@ -55,7 +57,7 @@ def make_env(script: str, args: Any, training: bool) -> VecEnv:
 def make_model(script: str, args: Any) -> DQN:
     torch.set_num_threads(args.threads)
     policy: dict[str, Any] = {"optimizer_kwargs": {"eps": args.optimizer_eps}, "net_arch": []}
-    if script == RMSPROP:
+    if script == RMSPROP or getattr(args, "optimizer", None) == "rmsprop":
         policy["optimizer_class"] = torch.optim.RMSprop
         policy["optimizer_kwargs"] |= {"alpha": 0.95, "centered": True}
     if not is_atari(script):
@@ -74,7 +76,7 @@ def make_model(script: str, args: Any) -> DQN:
         max_grad_norm=math.inf,
         policy_kwargs=policy,
         seed=args.seed,
-        device="cpu",
+        device=args.device,
     )
     for network in (model.q_net, model.q_net_target):
         layers = [module for module in network.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
@@ -119,5 +121,5 @@ def evaluation(case: Case, lap: Lap, folder: Path) -> None:
     args = case.args()
     model, env = make_model(case.script, args), make_env(case.script, args, training=False)
     while True:
-        play(model, env, 5000)
-        lap(5000)
+        play(model, env, args.eval_steps // 16)
+        lap(args.eval_steps // 16)

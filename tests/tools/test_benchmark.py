@@ -7,27 +7,29 @@ import pytest
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from tools import benchmark
-from tools.scripts import ADAM, MINATAR, RMSPROP, load
-from tools.speed import ours, peer
-from tools.speed.cases import LARGEST, Case
+from tests.helpers import ROOT
+from tools.benchmark import ours, peer
+from tools.benchmark.__main__ import Options, benchmark
+from tools.benchmark.cases import LARGEST, Case
+from tools.benchmark.report import time_report
+from tools.scripts import ADAM, MINATAR, RMSPROP, build, load
 
 
 @pytest.mark.parametrize(
     "case",
     [
         Case("", MINATAR, settings=LARGEST | {"game": "seaquest", "sn_layers": (-2, -4)}),
+        Case("", MINATAR, settings={"optimizer": "rmsprop", "batch_norm": True}),
         Case("", ADAM, settings={"sn_layers": ()}),
         Case("", RMSPROP),
     ],
 )
 def test_the_peer_has_our_network_layers_and_optimiser(case):
     args = replace(case.args(), buffer_size=100, threads=1)
-    network, _ = ours.make_network(load(case.script), args)
+    _, network = build(load(case.script), args)
     model = peer.make_model(case.script, args)
-    layers = [module for module in model.q_net.modules() if hasattr(module, "bias")]
-    assert [(x.weight.shape, is_parametrized(x)) for x in layers] == [
-        (x.weight.shape, x.normalise) for x in network.layers
+    assert [(x.weight.shape, is_parametrized(x)) for x in model.q_net.modules() if hasattr(x, "bias")] == [
+        (x.weight.shape, getattr(x, "normalise", False)) for x in network.modules() if hasattr(x, "bias")
     ]
     optimizer, theirs = load(case.script).make_optimizer(args, network), model.policy.optimizer
     assert type(theirs) is type(optimizer)
@@ -55,17 +57,23 @@ def test_a_lap_is_as_many_updates_for_both(contestant, monkeypatch):
     assert laps[1] == (100, 25)
 
 
-@pytest.mark.parametrize("script, layers", [(MINATAR, 3), (ADAM, 5)])
-def test_the_limit_counts_every_layer_of_the_network_and_its_target(script, layers):
-    products = ours.products_of_an_update(Case("", script, settings={"sn_layers": (), "threads": 1}))
-    names = [func.overloadpacket.__name__ for func, _ in products]
-    forward = [name for name in names if name != "mm" and "backward" not in name]  # `mm` is a linear layer's backward
-    assert len(forward) == 2 * layers
-    assert names.count("convolution_backward") == layers - 2
+def test_the_timed_report_is_one_of_all_the_runs(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    time_report(Path(), setups=1, evaluations=1)
+    assert (
+        Path("report/report.md")
+        .read_text(encoding="utf-8")
+        .startswith("# Report\n\n80 runs, listed in [runs.csv](runs.csv).\n")
+    )
+
+
+def test_a_device_that_the_machine_lacks_is_refused():
+    with pytest.raises(SystemExit, match="--device must be"):
+        benchmark(Options(device="cuda:99"))
 
 
 def test_the_table_has_a_full_row_for_the_chosen_case(capsys):
-    benchmark.benchmark(benchmark.Options(("SMALLEST", "training"), laps=1))
+    benchmark(Options(("SMALLEST", "training"), laps=1))
     header, _, row = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines())
     cells = dict(zip(header, row, strict=True))
     own, rival = (float(cells[name].replace(",", "")) for name in ("ours", "rival"))

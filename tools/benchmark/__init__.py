@@ -1,0 +1,1 @@
+"""`python -m tools.benchmark`: what is timed, and how each contestant does it."""

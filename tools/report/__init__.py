@@ -1,0 +1,1 @@
+"""`python -m tools.report`: tables and figures from run folders."""

@@ -1,0 +1,124 @@
+"""The report's tables, and how they are written."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from tools.report.labels import count, setting, setups
+from tools.report.references import TABLE_5, TABLE_8, TABLE_8_GAMES
+from tools.report.scores import STATISTICS, aggregate, interval, normalise, score_name
+from tools.scripts import NETWORK, is_atari
+
+
+class Table(NamedTuple):
+    name: str
+    title: str
+    caption: str
+    frame: pd.DataFrame
+
+
+def run_scores(runs: pd.DataFrame) -> pd.DataFrame:
+    runs = runs.assign(steps=setting(runs, "total_timesteps"), folder=[str(path.absolute()) for path in runs.path])
+    return runs[["setup", "method", "game", "seed", "steps", "best", "last", "folder", "fingerprint"]]
+
+
+def game_scores(runs: pd.DataFrame) -> pd.DataFrame:
+    groups = runs.groupby(["setup", "method", "game"], sort=False)
+    table = groups[["best", "last", "low", "high"]].mean()
+    table.insert(0, "seeds", groups.size())
+    return table.rename(columns={"low": "normalised 0", "high": "normalised 100"}).reset_index()
+
+
+def by_agent(runs: pd.DataFrame) -> Iterator[tuple[dict[str, Any], Any, list[np.ndarray]]]:
+    """For each setup and method: its labels, its first run, and each game's normalised (best and last, seeds)."""
+    scores = np.array([normalise(runs["best"], runs), normalise(runs["last"], runs)])
+    games, rows = runs.game.to_numpy(), list(runs.itertuples())
+    for places in sorted(runs.groupby(["setup", "method"]).indices.values(), key=min):
+        own = [scores[:, places[games[places] == game]] for game in np.unique(games[places])]
+        first = rows[places[0]]
+        support = {"games": len(own), "each with": count((game.shape[1] for game in own), "seed")}
+        yield {"setup": first.setup, "method": first.method} | support, first, own
+
+
+def normalised_scores(runs: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for labels, _, games in by_agent(runs):
+        values, (low, high) = aggregate(*games), interval(aggregate, *games)
+        for j, which in enumerate(["best", "last"]):
+            row = labels | {"evaluation": which}
+            for i, name in enumerate(STATISTICS):
+                row |= {name: values[i, j], f"{name} low": low[i, j], f"{name} high": high[i, j]}
+            rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def beside_table_8(runs: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for labels, first, games in by_agent(runs[runs.origin.map(is_atari) & runs.game.isin(TABLE_8_GAMES)]):
+        mean, median, _ = aggregate(*games)[:, 0]
+        paper = TABLE_8.get((first.script, first.method), (np.nan, np.nan))
+        ours = {"steps": first.settings["total_timesteps"], "mean": mean, "median": median}
+        rows.append(labels | ours | {"paper's mean": paper[0], "paper's median": paper[1]})
+    return pd.DataFrame(rows)
+
+
+def with_slopes(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs that have a Jacobian norm, with that of their best evaluation as `slope`."""
+    slopes = [r["jacobian_norm"][r["mean_return"].argmax()] if "jacobian_norm" in r else np.nan for r in runs.results]
+    return runs.assign(slope=slopes).dropna(subset="slope")
+
+
+def correlations(runs: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    chosen = with_slopes(runs[runs.method.isin(["baseline", "SN[-2]"])])
+    for (setup, game), own in chosen.groupby([setups(chosen, without=NETWORK), "game"], sort=False):
+        if len(own) >= 3 and own.slope.nunique() > 1 and own.best.nunique() > 1:
+            ours = {"runs": len(own), "Spearman": stats.spearmanr(own.slope, own.best).statistic}
+            rows.append({"setup": setup, "game": game} | ours | {"paper's": TABLE_5.get(game, np.nan)})
+    return pd.DataFrame(rows)
+
+
+def tables(runs: pd.DataFrame) -> Iterator[Table]:
+    scored = runs.dropna(subset="low")
+    for name, own in scored.groupby(scored.origin.map(score_name)):
+        caption = (
+            "Mean and median are over the games' means; the interquartile mean (IQM) is over all runs. In brackets, "
+            "95% stratified bootstrap intervals, where every game has two seeds or more; from few seeds they are too "
+            "narrow. Compare only rows with the same games."
+        )
+        yield Table(name.lower().replace(" ", "-"), name, caption, normalised_scores(own))
+    caption = "Best evaluations. The paper's figures are from 54 games and 50,000,000 steps."
+    yield Table("table-8", "Beside the paper's Table 8", caption, beside_table_8(runs))
+    caption = "Raw scores: the mean over seeds of each run's best and last evaluation."
+    yield Table("games", "Scores by game", caption, game_scores(runs))
+    caption = "Jacobian norm against best score, over the baseline and SN[-2] runs of every network size."
+    yield Table("table-5", "Smoothness and score, beside the paper's Table 5", caption, correlations(runs))
+
+
+def write_csv(frame: pd.DataFrame, file: Path) -> None:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    frame.replace(r"^(?=[-+=@\t\r])", "'", regex=True).to_csv(file, index=False, encoding="utf-8-sig")
+
+
+def escape(text: str) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    return re.sub(r"[\\`*<>|&$~]|\b_|_\b|(?<=\])[(\[]", r"\\\g<0>", " ".join(text.split()))
+
+
+def as_markdown(frame: pd.DataFrame) -> str:
+    """Rounded, and with each interval in the cell of its value."""
+
+    def number(x: Any) -> str:
+        return "" if pd.isna(x) else f"{x:.3f}" if abs(x) < 1 else f"{x:.2f}"
+
+    text = frame.apply(lambda column: column.map(number) if column.dtype == float else column.map(str).map(escape))
+    for name in STATISTICS:
+        if f"{name} low" in text:
+            low, high = text.pop(f"{name} low"), text.pop(f"{name} high")
+            text[name] += (" [" + low + ", " + high + "]").where(low != "", "")
+    return text.to_markdown(index=False, disable_numparse=True)

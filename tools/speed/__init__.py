@@ -1,1 +1,0 @@
-"""The parts of `tools.benchmark`: what is timed, and how each contestant does it."""
