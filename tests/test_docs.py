@@ -5,25 +5,45 @@ import pandas as pd
 import pytest
 import torch
 
-from tests.helpers import ROOT, SCRIPTS
+from tests.helpers import ROOT, SCRIPTS, edited, minatar, operator_norm, rows, train
 from tools.report.__main__ import Options, report
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def read(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
-def test_the_lines_for_ones_own_agent_train_a_normalised_layer():
-    [code] = re.findall(r"```python\n(.*?)```", read("docs/method.md"), re.DOTALL)
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", read(name), re.DOTALL)
+
+
+def test_the_swap_for_ones_own_agent_gives_a_normalised_layer():
+    [code] = blocks("docs/method.md", "python")
     names = {}
     exec(code, names)
-    hidden, states = names["hidden"], torch.randn(100, 4)
-    top_singular_value = torch.linalg.matrix_norm(hidden.weight, 2)
-    assert torch.allclose(hidden(torch.eye(64)), hidden.weight.T / top_singular_value + hidden.bias, atol=1e-4)
-    assert (names["network"](states) - 1).abs().mean() < 0.1
-    assert torch.equal(names["target"](states), names["network"](states))
+    assert operator_norm(names["network"][2]) == pytest.approx(1, abs=0.01)
+
+
+def test_the_lines_that_load_an_agent_play_with_its_own_settings():
+    folder = train(minatar, game="asterix", sn_layers=(), run_dir="runs/dqn_sn_minatar/asterix__seed1")
+    [code] = blocks("docs/running.md", "python")
+    names = {}
+    exec(code, names)
+    assert names["game"].over and not names["network"].hidden[0].normalise
+    assert torch.equal(names["network"].output.weight, torch.load(folder / "model.pt")["output.weight"])
+
+
+@pytest.mark.parametrize("diff", [diff for page in PAGES for diff in blocks(page, "diff")], ids=lambda diff: "edit")
+def test_each_edit_that_a_page_prints_applies_and_changes_what_is_learned(diff):
+    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
+    sides = [["".join(line[1:] for line in hunk if line[0] != other) for other in "+-"] for hunk in hunks]
+    assert rows(train(edited("mine.py", *sides))) != rows(train(minatar, run_dir="original"))
+
+
+def test_shipped_paths_leave_room_under_windows_limit():
+    assert max(len(str(path.relative_to(ROOT))) for path in ROOT.glob("docs/**/*")) <= 260 - 100
 
 
 def test_every_flag_is_in_the_manual():

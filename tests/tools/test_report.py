@@ -16,8 +16,7 @@ from tools.report.__main__ import Options, report
 from tools.report.labels import tabulate
 from tools.report.references import ATARI_SCORES, TABLE_8_GAMES
 from tools.report.runs import collect
-from tools.sweep.plan import plan
-from tools.sweep.selection import Selection
+from tools.sweep.plan import Selection, plan
 
 LOW, MIDDLE, HIGH = 0.52, 61.7, 122.88  # Breakout's normalised 0, 50 and 100
 
@@ -139,7 +138,7 @@ def test_unfinished_unreadable_and_repeated_runs_are_named_and_left_out():
 @pytest.mark.parametrize(
     "data",
     [
-        b"\xef\xbb\xbfStep, Mean_Return\r\n100, 1.5\r\n  \r\n200,2.0\r\n,\r\n\r\n",
+        b"\xef\xbb\xbfStep, Mean Return\r\n100, 1.5\r\n  \r\n200,2.0\r\n,\r\n\r\n",
         b"step;mean_return\n100;1,5\n200;2\n",
         b'sep=;\n"step";"mean_return";note\n200;2;good\n100;1.5;\n',
         "My run\r\nmean_return\tstep\r\n1.5\t100\r\n2\t200\r\n".encode("utf-16"),
@@ -155,7 +154,7 @@ def test_files_saved_by_a_spreadsheet_or_on_windows_read_the_same(data):
 
 def test_numbers_with_both_a_point_and_a_comma_are_named_as_the_cause():
     (write_run([0]) / "results.csv").write_text("step;mean_return\n100;1,234.5\n")
-    assert "mean_return that holds only numbers" in collect(Path("runs"))[1]["unreadable"][0]
+    assert "1,234.5" in collect(Path("runs"))[1]["unreadable"][0]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows lets only administrators make symbolic links")

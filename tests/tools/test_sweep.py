@@ -28,8 +28,7 @@ from tools.scripts import as_flags, load
 from tools.sweep import workers
 from tools.sweep.__main__ import Options, sweep
 from tools.sweep.folders import disk_needed
-from tools.sweep.plan import plan
-from tools.sweep.selection import Selection
+from tools.sweep.plan import Selection, plan
 
 NEW_FLAGS = ("    seed: int = 1", "    tilt: float = 0.5\n    double: bool = False\n    seed: int = 1")
 ONE_PAIR = {"games": ("breakout",), "seeds": (1,)}

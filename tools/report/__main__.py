@@ -18,7 +18,7 @@ from tools.report.figures import pictures
 from tools.report.labels import count, gaps, mixed_code, shared_settings, tabulate
 from tools.report.runs import LeftOut, Run, collect
 from tools.report.tables import as_markdown, escape, run_scores, tables, write_csv
-from tools.sweep.selection import Selection
+from tools.sweep.plan import Selection, plan
 
 MOST_ROWS = 200  # of a table in report.md; its CSV file has all
 
@@ -38,9 +38,7 @@ def gather(options: Options, flags: list[str]) -> tuple[list[Run], LeftOut]:
         sys.exit(f"{folder} is not a folder.")
     if options.setups < 0 or (options.steps is not None and options.steps < 1):
         sys.exit("--setups must be at least 0, and --steps at least 1.")
-    if options.experiment:
-        from tools.sweep.plan import plan  # only this needs the scripts, and with them torch
-
+    if options.experiment:  # only this imports the scripts, and with them torch
         return collect(folder, plan(options.experiment, options, flags, folder), options.steps)
     if given := flags or [f"--{name}" for name in vars(Selection()) if getattr(options, name)]:
         sys.exit(f"{given[0]} is understood only with --experiment.")

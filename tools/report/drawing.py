@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import EngFormatter
 
 from tools.report.labels import count
@@ -79,10 +80,12 @@ def finish(panels: list[Axes], title: str) -> Figure:
     figure = panels[0].get_figure(root=True)
     assert figure is not None
     entries = {str(line.get_label()): line for panel in panels for line in panel.lines}
-    columns = max(1, int(figure.get_figwidth() / (0.8 + 0.085 * max(map(len, entries)))))
+    columns = max(1, int(figure.get_figwidth() / (1 + 0.085 * max(map(len, entries)))))
     figure.set_figheight(figure.get_figheight() + 0.22 * (len(entries) // columns))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False)
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, handlelength=3)
     figure.suptitle(textwrap.fill(literal(title), int(10 * figure.get_figwidth()), break_on_hyphens=False), fontsize=11)
+    ConstrainedLayoutEngine().execute(figure)  # once: as a figure's own layout, it costs a second drawing
+    figure.set_layout_engine(None)
     return figure
 
 

@@ -109,7 +109,7 @@ def by_setting(runs: pd.DataFrame, suffix: str) -> Pictures:
             for x in [x for x in points if np.isnan(x)]:  # a method that does not have the setting
                 panel.axhline(float(mean(*points.pop(x))), **style[line])
             if points:
-                panel.plot(list(points), [mean(*games) for games in points.values()], marker="o", **style[line])
+                panel.plot(list(points), [mean(*games) for games in points.values()], marker=".", **style[line])
                 bounds = np.array([interval(mean, *games) for games in points.values()])
                 panel.vlines(list(points), *bounds.T, color=style[line]["color"], alpha=0.4)
         values = np.unique(own.x.dropna())

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tools.scripts import Settings
+from tools.scripts import SCRIPTS, Settings
+from tools.sweep.plan import PlannedRun
 
 NOT_THE_RUN = ("total_timesteps", "device", "threads", "run_dir", "force_resume")  # as in the scripts' `identity`
+COLUMNS = re.compile(r"\s*(step|mean.return|effective.rank|jacobian.norm|radius.-\d+)\s*$")  # those that it uses
 LeftOut = dict[str, list[str]]  # the reason, and a line for each run
 
 
@@ -52,38 +54,36 @@ def read_config(folder: Path) -> Run:
         settings = {name: hashable(value) for name, value in config["settings"].items()}
         if config["format"] != 1:
             raise ValueError(f"its format is {config['format']!r}, not 1")
-        if not all(isinstance(x, int) for x in (config["step"], settings["seed"], settings["total_timesteps"])):
-            raise ValueError("step, seed and total_timesteps must be whole numbers")
         script = str(config["script"])
-        settings["game"] = str(settings["game"])
+        settings |= {name: int(settings[name]) for name in ("seed", "total_timesteps")}
+        settings["game"] = settings["game"].strip().lower() if script in SCRIPTS else str(settings["game"])
         origin = str(config.get("origin", script))
-        return Run(folder, script, origin, config.get("fingerprint"), settings, config["step"])
+        return Run(folder, script, origin, config.get("fingerprint"), settings, int(config["step"]))
     except KeyError as error:
         raise ValueError(f"config.json lacks {error}") from error
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"config.json: {error}") from error
 
 
 def parse_results(data: bytes) -> dict[str, np.ndarray]:
     """Also as a spreadsheet saves it: with a title, empty rows, semicolons or tabs, and decimal commas."""
-    text = data.decode(json.detect_encoding(data), "replace").lower().replace("mean return", "mean_return")
-    header = re.search(r"[^\r\n]*?([,;\t])[^\r\n]*mean_return|[^\r\n]*mean_return[^\r\n]*?([,;\t])", text)
+    text = data.decode(json.detect_encoding(data), "replace").lower()
+    header = re.search(r"[^\r\n]*?([,;\t])[^\r\n]*mean.return|[^\r\n]*mean.return[^\r\n]*?([,;\t])", text)
     if not header:
         raise ValueError("it has no header with step and mean_return")
     text, separator = text[header.start() :], header[1] or header[2]
     decimal = "," if separator != "," and "," in text else "."
-    table = pd.read_csv(io.StringIO(text), sep=separator, decimal=decimal, skipinitialspace=True, index_col=False)
-    results = {name.strip(): column.to_numpy() for name, column in table.items()}
-    for name in ("step", "mean_return"):
-        if name not in results or (len(table) and results[name].dtype.kind not in "if"):
-            raise ValueError(f"it needs a column {name} that holds only numbers, with no thousands separators")
-    results = {name: x.astype(float) for name, x in results.items() if x.dtype.kind in "if" or not len(x)}
+    options = {"sep": separator, "decimal": decimal, "skipinitialspace": True, "index_col": False, "low_memory": False}
+    table = pd.read_csv(io.StringIO(text), usecols=COLUMNS.match, dtype=float, **options)
+    results = dict(zip(("_".join(name.split()) for name in table.columns), table.to_numpy().T, strict=True))
+    if not results.keys() >= {"step", "mean_return"}:
+        raise ValueError("it needs the columns step and mean_return")
     filled = np.flatnonzero(~(np.isnan(results["step"]) & np.isnan(results["mean_return"])))
     order = filled[np.argsort(results["step"][filled])]
     results = {name: column[order] for name, column in results.items()}
     if not np.isfinite([results["step"], results["mean_return"]]).all() or not np.diff(results["step"]).all():
         raise ValueError("each row needs a step of its own and a finite mean_return")
-    return results
+    return {name: x for name, x in results.items() if not (len(x) and np.isnan(x).all())}
 
 
 def read_run(folder: Path) -> Run:
@@ -109,7 +109,7 @@ def run_folders(root: Path) -> Iterator[Path]:
         seen.add(real)
 
 
-def collect(root: Path, wanted: list[Any] | None = None, steps: int | None = None) -> tuple[list[Run], LeftOut]:
+def collect(root: Path, wanted: list[PlannedRun] | None = None, steps: int | None = None) -> tuple[list[Run], LeftOut]:
     """The finished runs under `root`, or those that a sweep's plan has `wanted`, each cut at the length asked for."""
     left_out: LeftOut = defaultdict(list)
     found = []

@@ -23,8 +23,7 @@ from tqdm import tqdm
 from tools.experiments import EXPERIMENTS
 from tools.scripts import is_atari
 from tools.sweep.folders import disk_needed, step_reached
-from tools.sweep.plan import PlannedRun, plan
-from tools.sweep.selection import Selection
+from tools.sweep.plan import PlannedRun, Selection, plan
 from tools.sweep.workers import LOG, Job, Outcomes, Slurm, run_here, run_on_slurm
 
 

@@ -11,7 +11,16 @@ import tyro
 
 from tools.experiments import EXPERIMENTS, Experiment, cross
 from tools.scripts import MINATAR, Settings, as_flags, load, load_copy
-from tools.sweep.selection import Selection
+
+
+@dataclass(kw_only=True)
+class Selection:
+    """The flags that narrow or widen an experiment. The sweep and the report take the same ones."""
+
+    games: tuple[str, ...] = ()  # in place of the experiment's
+    seeds: tuple[int, ...] = ()  # in place of the experiment's
+    script: Path | None = None  # your copy of a script, in place of the one that it was copied from
+    grid: tuple[str, ...] = ()  # script flags to cross the experiment with, like learning-rate=1e-4,1e-3
 
 
 @dataclass
