@@ -134,8 +134,9 @@ class SpectralConv2d(SpectralLayer, nn.Conv2d):
 
     def adjoint(self, y: Tensor) -> Tensor:
         # The transposed convolution, for any stride and padding: backpropagating y through x -> Ax gives Aᵀy.
-        _, backward = torch.func.vjp(self.linear_map, self.v[None].clone())[:2]
-        return backward(y[None])[0][0]
+        with torch.inference_mode(False), torch.no_grad():  # in inference mode, nothing is backpropagated
+            backward = torch.func.vjp(self.linear_map, self.v.clone())[1]
+            return backward(y.clone())[0]
 
 
 # ---- DQN ----
@@ -344,7 +345,6 @@ def train(args: Args) -> None:
     target = copy.deepcopy(network)
     optimizer = make_optimizer(args, network)
     replay = ReplayBuffer(args.buffer_size, game.state)
-
     with RunFolder(args, replay, network=network, target=target, optimizer=optimizer) as run:
         run.resume()
         while run.step < args.total_timesteps:

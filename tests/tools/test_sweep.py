@@ -216,11 +216,21 @@ def test_local_workers_each_keep_to_a_gpu_of_their_own(monkeypatch):
     assert [tyro.cli(minatar.Args, args=command[2:]).device for command in commands] == ["cuda:0"] + ["cuda:1"] * 3
 
 
+def command_line(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 @needs_signals
 @pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
 def test_workers_are_bounded_a_killed_one_stops_no_other_and_a_signal_leaves_none(name):
     def started():
         return len(list(Path("runs").rglob("log.txt")))
+
+    def training():
+        return [child for child in sweeper.children() if "--game" in command_line(child)]
 
     def as_in_a_terminal():
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -229,11 +239,11 @@ def test_workers_are_bounded_a_killed_one_stops_no_other_and_a_signal_leaves_non
     process = start("-m", "tools.sweep", "headline", "--seeds", "1", "--workers", "2", preexec_fn=as_in_a_terminal)
     sweeper = psutil.Process(process.pid)
     try:
-        wait_until(lambda: started() == len(sweeper.children()) == 2, process)
-        sweeper.children()[0].kill()
-        wait_until(lambda: started() == 3 and len(sweeper.children()) == 2, process)
+        wait_until(lambda: started() == len(training()) == 2, process)
+        training()[0].kill()
+        wait_until(lambda: started() == 3 and len(training()) == 2, process)
         wait_until(lambda: sweeper.status() == psutil.STATUS_SLEEPING, process)
-        family = sweeper.children()
+        family = training()
     finally:
         process.send_signal(getattr(signal, name))
     out, err = process.communicate(timeout=60)

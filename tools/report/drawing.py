@@ -84,7 +84,7 @@ def finish(panels: list[Axes], title: str) -> Figure:
     figure.set_figheight(figure.get_figheight() + 0.22 * (len(entries) // columns))
     figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, handlelength=3)
     figure.suptitle(textwrap.fill(literal(title), int(10 * figure.get_figwidth()), break_on_hyphens=False), fontsize=11)
-    ConstrainedLayoutEngine().execute(figure)  # once: as a figure's own layout, it costs a second drawing
+    ConstrainedLayoutEngine(w_pad=0.1).execute(figure)  # left to the figure, this costs a second drawing
     figure.set_layout_engine(None)
     return figure
 
