@@ -54,6 +54,14 @@ CAPACITY = Experiment(
 
 EXPERIMENTS = {
     "headline": Experiment(BASELINE + SN),
+    "lab": Experiment(  # B.1 in minutes: docs/lab.md
+        cross(
+            each(learning_rate=[2.5e-4, 1e-3], sn_layers=[(), (-2,)]),
+            [{"total_timesteps": 500_000, "eval_frequency": 25_000, "eval_steps": 10_000}],
+        ),
+        games=["asterix"],
+        seeds=3,
+    ),
     "norm-gradient": Experiment(  # A.1
         each(script=[ADAM], norm_gradient=["linear", "none"]),
         games=["pong", "breakout", "seaquest", "space_invaders"],

@@ -35,6 +35,7 @@ ONE_PAIR = {"games": ("breakout",), "seeds": (1,)}
 TOY = as_flags({"total_timesteps": 80, "eval_frequency": 40, "learning_starts": 16, "eval_steps": 30, "conv_width": 4})
 SIZES = {  # agents × games × seeds, from Appendices A to C
     "headline": 2 * 4 * 10,
+    "lab": 4 * 1 * 3,
     "norm-gradient": 2 * 4 * 3,
     "optimisers": 6 * 3 * (8 * 5 + 7 * 6 + 7) * 4 * 2,
     "capacity": 4 * (4 + 7 + 7) * 4 * 10,
