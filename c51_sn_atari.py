@@ -190,7 +190,7 @@ class QNetwork(nn.Module):
             SpectralConv2d(64, 64, 3, stride=1, input_size=(9, 9)),
             nn.ReLU(inplace=True),
         )
-        self.hidden = nn.Sequential(SpectralLinear(7 * 7 * 64, 512), nn.ReLU(inplace=True))
+        self.hidden = nn.Sequential(LargeLinear(7 * 7 * 64, 512), nn.ReLU(inplace=True))
         self.output = SpectralLinear(512, n_actions * args.n_atoms)
         self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
 

@@ -187,7 +187,7 @@ class QNetwork(nn.Module):
             SpectralConv2d(64, 64, 3, stride=1, input_size=(9, 9)),
             nn.ReLU(inplace=True),
         )
-        self.hidden = nn.Sequential(SpectralLinear(7 * 7 * 64, 512), nn.ReLU(inplace=True))
+        self.hidden = nn.Sequential(LargeLinear(7 * 7 * 64, 512), nn.ReLU(inplace=True))
         self.output = SpectralLinear(512, n_actions)
 
         counted = [*self.convolutions, *self.hidden, self.output]  # --sn-layers counts these, and -1 is the last

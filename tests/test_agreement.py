@@ -15,7 +15,8 @@ from tests.helpers import ROOT, adam, assert_identical, c51, each_script, minata
 DIFFERENCES = {
     (minatar, schedulers): "Args QNetwork.__init__ QNetwork.radius_product QNetwork.forward make_optimizer update "
     "probe_adam train check RunFolder.resume",
-    (minatar, adam): "GAMES Args QNetwork QNetwork.__init__ QNetwork.features ReplayBuffer ReplayBuffer.__init__ "
+    (minatar, adam): "LargeLinear LargeLinear.linear_map "
+    "GAMES Args QNetwork QNetwork.__init__ QNetwork.features ReplayBuffer ReplayBuffer.__init__ "
     "ReplayBuffer.add ReplayBuffer.append ReplayBuffer.sample Game Game.__init__ Game.restart Game.step Game.receive "
     "td_loss gradient_norms make_optimizer update train evaluate probe check RunFolder.publish",
     (adam, rmsprop): "Args make_optimizer",

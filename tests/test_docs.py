@@ -42,6 +42,16 @@ def test_each_edit_that_a_page_prints_applies_and_changes_what_is_learned(diff):
     assert rows(train(edited("mine.py", *sides))) != rows(train(minatar, run_dir="original"))
 
 
+def test_the_lab_page_has_the_scores_of_its_shipped_runs():
+    late = {}
+    for file in ROOT.glob("docs/lab/*/*/results.csv"):
+        results = pd.read_csv(file)
+        late[file.parent.name[-1], "none" not in file.parent.name] = results.mean_return[results.step >= 250_000].mean()
+    assert len(late) == 6
+    for seed in "123":
+        assert f"| {seed} | {late[seed, False]:.1f} | {late[seed, True]:.1f} |" in read("docs/lab.md")
+
+
 def test_shipped_paths_leave_room_under_windows_limit():
     assert max(len(str(path.relative_to(ROOT))) for path in ROOT.glob("docs/**/*")) <= 260 - 100
 

@@ -99,6 +99,14 @@ def test_outputs_and_gradients_equal_autograd_on_divided_weights(make, norm_grad
             assert_close(layer(x), expected)
 
 
+@pytest.mark.parametrize("batch_shape", [(), (6,), (2, 3)])
+def test_the_large_layer_equals_the_plain_one(batch_shape):
+    layer, large = linear(), adam.LargeLinear(7, 5, dtype=torch.float64)
+    large.load_state_dict(layer.state_dict())
+    x = inputs(layer, *batch_shape)
+    assert_close(large(x), layer(x), check_stride=True)
+
+
 def test_the_linear_layer_agrees_with_pytorch_on_several_batch_dimensions():
     layer, theirs = linear(), nn.Linear(7, 5, dtype=torch.float64)
     theirs.load_state_dict({"weight": layer.weight, "bias": layer.bias})
