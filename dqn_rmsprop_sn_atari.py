@@ -173,6 +173,15 @@ class Args:
     max_episode_steps: int = 27_000  # steps, of 4 frames each, after which a game is cut short
 
 
+class LargeLinear(SpectralLinear):
+    """Equals `SpectralLinear`. For a large matrix and a small batch, a CPU computes (Axᵀ)ᵀ faster than xAᵀ."""
+
+    def linear_map(self, x: Tensor) -> Tensor:
+        if x.ndim == 2:
+            return (self.weight @ x.T).T.contiguous()
+        return super().linear_map(x)
+
+
 class QNetwork(nn.Module):
     """The network of Mnih et al. (2015): three convolutions, a hidden linear layer (-2) and the output layer (-1)."""
 
