@@ -152,6 +152,12 @@ def test_files_saved_by_a_spreadsheet_or_on_windows_read_the_same(data):
     assert (run.results["step"].tolist(), run.results["mean_return"].tolist()) == ([100, 200], [1.5, 2])
 
 
+def test_columns_that_were_retyped_as_words_are_still_known():
+    (write_run([0]) / "results.csv").write_text("Step,Mean Return,Radius 2,Radius -1,Effective Rank\n100,1,2,3,4\n")
+    [run], _ = collect(Path("runs"))
+    assert [run.results[name][0] for name in ("radius_-2", "radius_-1", "effective_rank")] == [2, 3, 4]
+
+
 def test_numbers_with_both_a_point_and_a_comma_are_named_as_the_cause():
     (write_run([0]) / "results.csv").write_text("step;mean_return\n100;1,234.5\n")
     assert "1,234.5" in collect(Path("runs"))[1]["unreadable"][0]

@@ -17,7 +17,7 @@ from tools.scripts import SCRIPTS, Settings
 from tools.sweep.plan import PlannedRun
 
 NOT_THE_RUN = ("total_timesteps", "device", "threads", "run_dir", "force_resume")  # as in the scripts' `identity`
-COLUMNS = re.compile(r"\s*(step|mean.return|effective.rank|jacobian.norm|radius.-\d+)\s*$")  # those that it uses
+COLUMNS = re.compile(r"\s*(step|mean.return|effective.rank|jacobian.norm|radius[ _-]+\d+)\s*$")  # those that it uses
 LeftOut = dict[str, list[str]]  # the reason, and a line for each run
 
 
@@ -75,7 +75,8 @@ def parse_results(data: bytes) -> dict[str, np.ndarray]:
     decimal = "," if separator != "," and "," in text else "."
     options = {"sep": separator, "decimal": decimal, "skipinitialspace": True, "index_col": False, "low_memory": False}
     table = pd.read_csv(io.StringIO(text), usecols=COLUMNS.match, dtype=float, **options)
-    results = dict(zip(("_".join(name.split()) for name in table.columns), table.to_numpy().T, strict=True))
+    names = [re.sub("radius_+-?", "radius_-", "_".join(name.split())) for name in table.columns]
+    results = dict(zip(names, table.to_numpy().T, strict=True))
     if not results.keys() >= {"step", "mean_return"}:
         raise ValueError("it needs the columns step and mean_return")
     filled = np.flatnonzero(~(np.isnan(results["step"]) & np.isnan(results["mean_return"])))
