@@ -482,7 +482,7 @@ def check(args: Args) -> None:
 
 def identity(settings: dict[str, Any]) -> dict[str, str]:
     """The settings that make a run what it is, as text: {"sn-layers": "-2,-3", ...}."""
-    free = ("total_timesteps", "device", "threads", "run_dir", "force_resume")
+    free = {"total_timesteps", "device", "threads", "run_dir", "force_resume"}  # these may change between starts
     lists = {name: ",".join(map(str, x)) or "none" for name, x in settings.items() if isinstance(x, tuple | list)}
     return {name.replace("_", "-"): str(value) for name, value in (settings | lists).items() if name not in free}
 
