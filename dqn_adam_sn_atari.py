@@ -93,13 +93,14 @@ class SpectralLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.normalise:
             return super().forward(x)
+        ax = self.linear_map(x)
         if not torch.is_grad_enabled():  # acting, or a target network
             radius: Tensor = self.radius
         elif self.training and not torch.compiler.is_exporting():
             radius = self.power_iteration()  # an optimiser step moves the weights so little that one keeps up
         else:  # the same ρ and the same gradient, but no change of state
             radius = torch.linalg.vector_norm(self.linear_map(unit(self.v.detach())))
-        y = self.linear_map(x) / self.divisor(radius if self.norm_gradient else radius.detach())
+        y = ax / self.divisor(radius if self.norm_gradient else radius.detach())
         if self.bias is not None:
             y += self.bias if isinstance(self, nn.Linear) else self.bias[:, None, None]
         return y
@@ -113,7 +114,7 @@ class SpectralLinear(SpectralLayer, nn.Linear):
         self.start_power_iteration(self.in_features)
 
     def linear_map(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+        return self.weight @ x if x.ndim == 1 else F.linear(x, self.weight)  # equal, and faster for one vector
 
     def adjoint(self, y: Tensor) -> Tensor:
         return self.weight.T @ y
@@ -198,7 +199,6 @@ class QNetwork(nn.Module):
         )
         self.hidden = nn.Sequential(LargeLinear(7 * 7 * 64, 512), nn.ReLU(inplace=True))
         self.output = SpectralLinear(512, n_actions)
-
         counted = [*self.convolutions, *self.hidden, self.output]  # --sn-layers counts these, and -1 is the last
         self.layers = [module for module in counted if isinstance(module, SpectralLayer)]
         prepare_layers(args, self)  # Xavier's initial weights, and SN off in every layer that is not chosen
