@@ -407,7 +407,7 @@ def probe(network: QNetwork, states: Tensor) -> dict[str, float]:
 
 
 def probe_adam(args: Args, network: QNetwork, optimizer: torch.optim.Optimizer) -> dict[str, float]:
-    """The two terms of Adam's denominator, √v̂ + ρ_S ε. The radii slow down the weights whose √v̂ is the smaller."""
+    """The two terms of mulEps's denominator, √v̂ + ρ_S ε. The radii slow down the weights whose √v̂ is the smaller."""
     product = float(network.radius_product())
     _, beta2 = optimizer.defaults["betas"]
     v_hat = [(state["exp_avg_sq"] / (1 - beta2 ** state["step"])).flatten() for state in optimizer.state.values()]
