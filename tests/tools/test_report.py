@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -74,6 +75,42 @@ def test_the_interval_resamples_seeds_within_each_game():
     exact = np.percentile(np.add.outer(*every) / 2, [2.5, 97.5])
     assert scores.interval(scores.mean, *games) == pytest.approx(exact, abs=0.2)
     assert np.isnan(scores.interval(scores.mean, games[0], np.array([3.0]))).all()
+
+
+def test_difference_and_probability_of_improvement_by_hand():
+    ours = np.array([1.0, 3, 5]), np.array([10.0, 20])
+    theirs = np.array([3.0, 4]), np.array([0.0, 5, 15, 8])
+    # First game: of 6 pairs, 5 wins twice and 3 ties once. Second game: of 8 pairs, only 10 against 15 is lost.
+    assert scores.comparison(*ours, *theirs) == pytest.approx([(3 + 15) / 2 - (3.5 + 7) / 2, (2.5 / 6 + 7 / 8) / 2])
+
+
+def test_the_intervals_of_a_comparison_resample_both_methods():
+    ours, theirs = [2.0, 5, 6, 9], [0.0, 1, 3, 7]
+    draws = list(itertools.product(itertools.product(ours, repeat=4), itertools.product(theirs, repeat=4)))
+    every = [((sum(x) - sum(y)) / 4, sum(a > b for a in x for b in y) / 16) for x, y in draws]
+    exact = np.percentile(every, [2.5, 97.5], axis=0)
+    found = scores.interval(scores.comparison, np.array(ours), np.array(theirs))
+    assert found[:, 0] == pytest.approx(exact[:, 0], abs=0.25) and found[:, 1] == pytest.approx(exact[:, 1], abs=1 / 16)
+
+
+def test_each_method_is_set_against_the_baseline_and_sn_on_the_games_that_both_have():
+    for seed in (1, 2):
+        write_run([MIDDLE, LOW], sn_layers=(), seed=seed), write_run([HIGH, LOW], seed=seed)
+    write_run([78.9, 78.9], game="asterix"), write_run([HIGH, HIGH], sn_layers=(), gamma=0.5)
+    write_run([LOW, LOW], sn_layers=(-3,)), write_run([LOW, HIGH], schedulers, scheduler="div-out", sn_layers=(-3,))
+    write_run([LOW, LOW], sn_layers=(), batch_norm=True)
+    page, found = run_report(), table("differences").round(6).set_index("evaluation")
+    columns = ["method", "against", "games", "difference", "P(improvement)"]
+    assert sorted(found.loc["best", columns].values.tolist()) == [
+        ["SN[-2]", "baseline", 1, 50, 1],
+        ["SN[-3]", "baseline", 1, -50, 0],
+        ["batch norm", "SN[-2]", 1, -100, 0],
+        ["batch norm", "baseline", 1, -50, 0],
+        ["divOut[-3]", "SN[-3]", 1, 100, 1],
+        ["divOut[-3]", "baseline", 1, 50, 1],
+    ]
+    assert ["SN[-2]", "baseline", 1, 0, 0.5] in found.loc["last", columns].values.tolist()
+    assert "| 50.00 [50.00, 50.00] | 1.00 [1.00, 1.00] " in re.sub(" +", " ", page)
 
 
 def test_the_bootstrap_of_long_curves_takes_little_memory():
@@ -260,6 +297,15 @@ def test_returns_rank_and_radii_each_plot_their_own_column_with_a_band():
     assert [panel.get_title().split("\n")[0] for panel in drawn["radii-1"].axes] == ["layer -1", "layer -2"]
     band = drawn["returns-1"].axes[0].collections[0].get_paths()[0].vertices
     assert set(map(tuple, band)) == {(100, 1), (100, 3), (200, 4)}
+
+
+def test_the_denominator_is_drawn_for_mul_eps_alone():
+    for scheduler, seed in [("mul-eps", 0), ("mul-eps", 2), ("div-grad", 7)]:
+        columns = {"scaled_eps": [1 + seed, 5], "median_sqrt_v": [8, 6 + seed]}
+        write_run([0, 0], schedulers, columns, scheduler=scheduler, seed=seed, optimizer_eps=0.5)
+    assert points(pictures()["denominator-1"]) == [
+        [("ρ ε", [[100, 2], [200, 5]]), ("median √v̂", [[100, 8], [200, 7]]), ("ε", [[100, 0.5], [200, 0.5]])]
+    ]
 
 
 def test_one_varying_number_gives_the_first_picture_with_a_copy_beside_its_original():

@@ -152,6 +152,28 @@ def by_game(runs: pd.DataFrame, most: int) -> Pictures:
             yield Picture(f"radii-{number}", caption, curve_figure(title, radii, names, "spectral radius ρ"))
 
 
+def denominators(runs: pd.DataFrame, most: int) -> Pictures:
+    """The two terms of Adam's denominator under mulEps, and the ε that the baseline keeps."""
+    runs = over_time(runs[setting(runs, "scheduler") == "mul-eps"])
+    runs = runs[runs.results.map({"scaled_eps", "median_sqrt_v"}.issubset).astype(bool)]
+    kept, note = highest(split(runs, "setup"), most)
+    for number, (setup, own) in enumerate(kept.items(), start=1):
+        panels = []
+        for (name, _), same in list(own.groupby(["method", "game"], sort=False))[:MOST_PANELS]:
+            terms = {
+                "ρ ε": [results["scaled_eps"] for results in same.results],
+                "median √v̂": [results["median_sqrt_v"] for results in same.results],
+                "ε": [np.full(len(run.results["step"]), run.settings["optimizer_eps"]) for run in same.itertuples()],
+            }
+            lines = [
+                same.assign(method=term, results=[r | {"term": y} for r, y in zip(same.results, ys, strict=True)])
+                for term, ys in terms.items()
+            ]
+            panels.append((str(name), pd.concat(lines)))
+        figure = curve_figure(setup, panels, "term", "term of Adam's denominator")
+        yield Picture(f"denominator-{number}", f"Adam's denominator under mulEps: {setup}.{note}", figure)
+
+
 def by_network(runs: pd.DataFrame) -> Pictures:
     own = with_most_games(plain(runs))
     sized = own[own.groupby(setups(own, without=NETWORK)).setup.transform("nunique") > 1]
@@ -245,3 +267,4 @@ def pictures(runs: pd.DataFrame, most: int) -> Pictures:
             yield from view(minatar)
         yield from by_smoothness(minatar, most)
     yield from by_game(runs, most)
+    yield from denominators(runs, most)

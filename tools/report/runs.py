@@ -17,7 +17,10 @@ from tools.scripts import SCRIPTS, Settings
 from tools.sweep.plan import PlannedRun
 
 NOT_THE_RUN = ("total_timesteps", "device", "threads", "run_dir", "force_resume")  # as in the scripts' `identity`
-COLUMNS = re.compile(r"\s*(step|mean.return|effective.rank|jacobian.norm|radius[ _-]+\d+)\s*$")  # those that it uses
+USED = (
+    r"step|mean.return|effective.rank|jacobian.norm|radius[ _-]+\d+|scaled.eps|median.sqrt.v"  # columns of results.csv
+)
+COLUMNS = re.compile(rf"\s*({USED})\s*$")
 LeftOut = dict[str, list[str]]  # the reason, and a line for each run
 
 

@@ -9,7 +9,8 @@ from scipy import stats
 from tools.report.references import ATARI_SCORES, MINATAR_SCORES
 from tools.scripts import SCRIPTS, is_atari
 
-STATISTICS = ["mean", "median", "IQM"]
+AGGREGATES = ["mean", "median", "IQM"]  # what `aggregate` returns
+COMPARISONS = ["difference", "P(improvement)"]  # and `comparison`
 
 
 def reference(origin: str, game: str) -> tuple[float, float]:
@@ -36,6 +37,19 @@ def aggregate(*games: np.ndarray, axis: int = -1) -> np.ndarray:
     """The mean and median of the games' means, and the interquartile mean of all runs."""
     means = np.array([game.mean(axis) for game in games])
     return np.array([means.mean(0), np.median(means, 0), stats.trim_mean(np.concatenate(games, axis), 0.25, axis)])
+
+
+def comparison(*games: np.ndarray, axis: int = -1) -> np.ndarray:
+    """One method's games, then the same games of another: the difference of their means, and the probability of
+    improvement (Agarwal et al., 2021), which is the chance that on a random game a run of the first beats one of the
+    second. A tie counts half.
+    """
+    first, second = games[: len(games) // 2], games[len(games) // 2 :]
+    chances = []
+    for ours, theirs in zip(first, second, strict=True):
+        x, y = np.moveaxis(ours, axis, -1)[..., :, None], np.moveaxis(theirs, axis, -1)[..., None, :]
+        chances.append((x > y).mean((-2, -1)) + (x == y).mean((-2, -1)) / 2)
+    return np.array([mean(*first, axis=axis) - mean(*second, axis=axis), np.mean(chances, 0)])
 
 
 def interval(statistic: Callable[..., np.ndarray], *games: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The report's tables, and how they are written."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from scipy import stats
 
 from tools.report.labels import count, setting, setups
 from tools.report.references import TABLE_5, TABLE_8, TABLE_8_GAMES
-from tools.report.scores import STATISTICS, aggregate, interval, normalise, score_name
+from tools.report.scores import AGGREGATES, COMPARISONS, aggregate, comparison, interval, normalise, score_name
 from tools.scripts import NETWORK, is_atari
 
 
@@ -34,32 +34,59 @@ def game_scores(runs: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns={"low": "normalised 0", "high": "normalised 100"}).reset_index()
 
 
-def by_agent(runs: pd.DataFrame) -> Iterator[tuple[dict[str, Any], Any, list[np.ndarray]]]:
-    """For each setup and method: its labels, its first run, and each game's normalised (best and last, seeds)."""
+def by_agent(runs: pd.DataFrame) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
+    """For each setup and method: its first run, and each game's normalised scores as (best and last, seeds)."""
     scores = np.array([normalise(runs["best"], runs), normalise(runs["last"], runs)])
     games, rows = runs.game.to_numpy(), list(runs.itertuples())
     for places in sorted(runs.groupby(["setup", "method"]).indices.values(), key=min):
-        own = [scores[:, places[games[places] == game]] for game in np.unique(games[places])]
-        first = rows[places[0]]
-        support = {"games": len(own), "each with": count((game.shape[1] for game in own), "seed")}
-        yield {"setup": first.setup, "method": first.method} | support, first, own
+        yield rows[places[0]], {game: scores[:, places[games[places] == game]] for game in np.unique(games[places])}
+
+
+def support(n_games: int, scores: list[np.ndarray]) -> dict[str, Any]:
+    return {"games": n_games, "each with": count((game.shape[1] for game in scores), "seed")}
+
+
+def estimates(statistic: Callable[..., np.ndarray], names: list[str], games: list[np.ndarray]) -> Iterator[dict]:
+    """Two rows, for the best and the last evaluations: each of the statistic's values with its interval."""
+    values, (low, high) = statistic(*games), interval(statistic, *games)
+    for j, which in enumerate(["best", "last"]):
+        cells = {"evaluation": which}
+        for i, name in enumerate(names):
+            cells |= {name: values[i, j], f"{name} low": low[i, j], f"{name} high": high[i, j]}
+        yield cells
 
 
 def normalised_scores(runs: pd.DataFrame) -> pd.DataFrame:
     rows = []
-    for labels, _, games in by_agent(runs):
-        values, (low, high) = aggregate(*games), interval(aggregate, *games)
-        for j, which in enumerate(["best", "last"]):
-            row = labels | {"evaluation": which}
-            for i, name in enumerate(STATISTICS):
-                row |= {name: values[i, j], f"{name} low": low[i, j], f"{name} high": high[i, j]}
-            rows.append(row)
+    for first, by_game in by_agent(runs):
+        games = list(by_game.values())
+        labels = {"setup": first.setup, "method": first.method} | support(len(games), games)
+        rows += [labels | cells for cells in estimates(aggregate, AGGREGATES, games)]
+    return pd.DataFrame(rows)
+
+
+def differences(runs: pd.DataFrame) -> pd.DataFrame:
+    """Within a setup, each method against the baseline, and against SN on its own layers or else on layer -2."""
+    agents = list(by_agent(runs))
+    scores = {(first.setup, first.method): by_game for first, by_game in agents}
+    rows = []
+    for first, ours in agents:
+        sn = "SN[-2]" if first.layers == "[]" else f"SN{first.layers}"
+        for other in ("baseline", sn):
+            theirs = scores.get((first.setup, other), {})
+            shared = [game for game in ours if game in theirs]
+            if shared and first.method not in ("baseline", other):
+                games = [side[game] for side in (ours, theirs) for game in shared]
+                labels = {"setup": first.setup, "method": first.method, "against": other} | support(len(shared), games)
+                rows += [labels | cells for cells in estimates(comparison, COMPARISONS, games)]
     return pd.DataFrame(rows)
 
 
 def beside_table_8(runs: pd.DataFrame) -> pd.DataFrame:
     rows = []
-    for labels, first, games in by_agent(runs[runs.origin.map(is_atari) & runs.game.isin(TABLE_8_GAMES)]):
+    for first, by_game in by_agent(runs[runs.origin.map(is_atari) & runs.game.isin(TABLE_8_GAMES)]):
+        games = list(by_game.values())
+        labels = {"setup": first.setup, "method": first.method} | support(len(games), games)
         mean, median, _ = aggregate(*games)[:, 0]
         paper = TABLE_8.get((first.script, first.method), (np.nan, np.nan))
         ours = {"steps": first.settings["total_timesteps"], "mean": mean, "median": median}
@@ -92,6 +119,11 @@ def tables(runs: pd.DataFrame) -> Iterator[Table]:
             "narrow. Compare only rows with the same games."
         )
         yield Table(name.lower().replace(" ", "-"), name, caption, normalised_scores(own))
+    caption = (
+        "Normalised scores on the games that both methods have. The difference is that of the means. P(improvement) is "
+        "the chance that on a random game a run of the method beats a run of the other. Intervals are as above."
+    )
+    yield Table("differences", "Differences between methods", caption, differences(scored))
     caption = "Best evaluations. The paper's figures are from 54 games and 50,000,000 steps."
     yield Table("table-8", "Beside the paper's Table 8", caption, beside_table_8(runs))
     caption = "Raw scores: the mean over seeds of each run's best and last evaluation."
@@ -117,7 +149,7 @@ def as_markdown(frame: pd.DataFrame) -> str:
         return "" if pd.isna(x) else f"{x:.3f}" if abs(x) < 1 else f"{x:.2f}"
 
     text = frame.apply(lambda column: column.map(number) if column.dtype == float else column.map(str).map(escape))
-    for name in STATISTICS:
+    for name in [*AGGREGATES, *COMPARISONS]:
         if f"{name} low" in text:
             low, high = text.pop(f"{name} low"), text.pop(f"{name} high")
             text[name] += (" [" + low + ", " + high + "]").where(low != "", "")
