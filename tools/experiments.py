@@ -37,6 +37,8 @@ def geometric(first: float, per_decade: int, count: int) -> list[float]:
 
 BASELINE = each(sn_layers=[()])
 SN = each(sn_layers=[(-2,)])
+MUL_EPS = each(script=[SCHEDULERS], scheduler=["mul-eps"])
+SHORT = each(total_timesteps=[500_000], eval_frequency=[25_000], eval_steps=[10_000])
 WIDTHS = [(8, 32), (16, 64), (24, 128), (32, 256)]
 ONE_CONVOLUTION = networks((1, 24, 128), (1, 32, 256))
 TWO_CONVOLUTIONS = networks((2, 24, 128), (2, 32, 256))
@@ -55,12 +57,10 @@ CAPACITY = Experiment(
 EXPERIMENTS = {
     "headline": Experiment(BASELINE + SN),
     "lab": Experiment(  # B.1 in minutes: docs/lab.md
-        cross(
-            each(learning_rate=[2.5e-4, 1e-3], sn_layers=[(), (-2,)]),
-            [{"total_timesteps": 500_000, "eval_frequency": 25_000, "eval_steps": 10_000}],
-        ),
-        games=["asterix"],
-        seeds=3,
+        cross(each(learning_rate=[2.5e-4, 1e-3]), BASELINE + SN, SHORT), games=["asterix"], seeds=3
+    ),
+    "lab-scheduler": Experiment(  # the lab's pair at the larger rate, and mulEps beside it
+        cross(each(learning_rate=[1e-3]), BASELINE + SN + MUL_EPS, SHORT), games=["asterix"], seeds=3
     ),
     "norm-gradient": Experiment(  # A.1
         each(script=[ADAM], norm_gradient=["linear", "none"]),

@@ -36,6 +36,7 @@ TOY = as_flags({"total_timesteps": 80, "eval_frequency": 40, "learning_starts": 
 SIZES = {  # agents × games × seeds, from Appendices A to C
     "headline": 2 * 4 * 10,
     "lab": 4 * 1 * 3,
+    "lab-scheduler": 3 * 1 * 3,
     "norm-gradient": 2 * 4 * 3,
     "optimisers": 6 * 3 * (8 * 5 + 7 * 6 + 7) * 4 * 2,
     "capacity": 4 * (4 + 7 + 7) * 4 * 10,
@@ -70,6 +71,11 @@ def test_experiments_share_their_common_runs():
         name: {run.path for run in planned(name, seeds=[1])} for name in ("headline", "schedulers", "atari", "rank")
     }
     assert paths["headline"] < paths["schedulers"] and paths["rank"] < paths["atari"]
+
+
+def test_the_labs_experiments_share_the_pair_and_take_at_most_8_million_steps():
+    steps = {run.path: run.args.total_timesteps for name in ("lab", "lab-scheduler") for run in planned(name)}
+    assert len(steps) == 15 and sum(steps.values()) <= 8_000_000
 
 
 def test_a_flag_overrides_the_grid_even_at_its_default():
