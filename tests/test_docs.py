@@ -43,13 +43,16 @@ def test_each_edit_that_a_page_prints_applies_and_changes_what_is_learned(diff):
 
 
 def test_the_lab_page_has_the_scores_of_its_shipped_runs():
-    late = {}
-    for file in ROOT.glob("docs/lab/*/*/results.csv"):
-        results = pd.read_csv(file)
-        late[file.parent.name[-1], "none" not in file.parent.name] = results.mean_return[results.step >= 250_000].mean()
-    assert len(late) == 6
-    for seed in "123":
-        assert f"| {seed} | {late[seed, False]:.1f} | {late[seed, True]:.1f} |" in read("docs/lab.md")
+    table = {}  # a row of the page is one setting, with its seeds in order
+    for folder in sorted(ROOT.glob("docs/lab/*/*")):
+        results = pd.read_csv(folder / "results.csv")
+        assert results.step.max() == 500_000
+        setting, seed = str(folder).rsplit("__seed", 1)
+        table.setdefault((setting, int(seed) > 3), []).append(results.mean_return[results.step >= 250_000].mean())
+    assert len(table) >= 5
+    for (setting, _), scores in table.items():
+        method = "mulEps[-2]" if "mul-eps" in setting else "DQN" if "sn-layers=none" in setting else "SN[-2]"
+        assert f"{method} | " + " | ".join(f"{score:.1f}" for score in scores) + " |\n" in read("docs/lab.md")
 
 
 def test_shipped_paths_leave_room_under_windows_limit():
