@@ -39,6 +39,7 @@ BASELINE = each(sn_layers=[()])
 SN = each(sn_layers=[(-2,)])
 MUL_EPS = each(script=[SCHEDULERS], scheduler=["mul-eps"])
 SHORT = each(total_timesteps=[500_000], eval_frequency=[25_000], eval_steps=[10_000])
+TWO_MILLION = each(total_timesteps=[2_000_000])
 WIDTHS = [(8, 32), (16, 64), (24, 128), (32, 256)]
 ONE_CONVOLUTION = networks((1, 24, 128), (1, 32, 256))
 TWO_CONVOLUTIONS = networks((2, 24, 128), (2, 32, 256))
@@ -61,6 +62,33 @@ EXPERIMENTS = {
     ),
     "lab-scheduler": Experiment(  # the lab's pair at the larger rate, and mulEps beside it
         cross(each(learning_rate=[1e-3]), BASELINE + SN + MUL_EPS, SHORT), games=["asterix"], seeds=3
+    ),
+    "headline-schedulers": Experiment(BASELINE + SN_AND_SCHEDULERS, seeds=3),  # B.6 on the default network
+    "asterix-rates": Experiment(  # B.1 on one game
+        cross(each(learning_rate=[1e-4, 2.5e-4, 1e-3, 2.15e-3]), BASELINE + SN, TWO_MILLION), games=["asterix"], seeds=3
+    ),
+    "asterix-rivals": Experiment(  # B.4 on one game, and our control with a constant ε ten times as large
+        cross(
+            BASELINE
+            + SN
+            + each(sn_layers=[()], batch_norm=[True])
+            + each(sn_layers=[()], gradient_penalty=["max"], penalty_coef=[0.01])
+            + each(sn_layers=[()], optimizer_eps=[3.125e-3]),
+            TWO_MILLION,
+        ),
+        games=["asterix"],
+        seeds=3,
+    ),
+    "asterix-all-hidden": Experiment(  # B.6 on one game, where SN can fail
+        cross(
+            each(conv_layers=[2]),
+            BASELINE
+            + each(sn_layers=[(-2, -3, -4)])
+            + each(sn_layers=[(-2, -3, -4)], script=[SCHEDULERS], scheduler=["div-out", "mul-eps"]),
+            TWO_MILLION,
+        ),
+        games=["asterix"],
+        seeds=3,
     ),
     "norm-gradient": Experiment(  # A.1
         each(script=[ADAM], norm_gradient=["linear", "none"]),

@@ -387,6 +387,9 @@ def test_a_method_keeps_its_colour_whatever_else_is_in_the_report():
     [
         ("optimisers", "--conv-layers 1 --conv-width 8 --fc-width 8", "optimisers sorted-settings"),
         ("long", "", "network-size"),
+        ("asterix-rates", "", "score-by-learning-rate"),
+        ("asterix-rivals", "", "score-by-optimizer-eps regularisers"),
+        ("asterix-all-hidden", "", "schedulers"),
         ("regularisers", "--conv-width 8 --fc-width 8", "score-by-conv-layers network-size regularisers"),
         ("lipschitz", "", "score-by-lipschitz lipschitz"),
         ("schedulers", "--conv-layers 2 --conv-width 8 --fc-width 8", "score-by-optimizer-eps schedulers"),

@@ -37,6 +37,10 @@ SIZES = {  # agents × games × seeds, from Appendices A to C
     "headline": 2 * 4 * 10,
     "lab": 4 * 1 * 3,
     "lab-scheduler": 3 * 1 * 3,
+    "headline-schedulers": 5 * 4 * 3,
+    "asterix-rates": 4 * 2 * 3,
+    "asterix-rivals": 5 * 3,
+    "asterix-all-hidden": 4 * 3,
     "norm-gradient": 2 * 4 * 3,
     "optimisers": 6 * 3 * (8 * 5 + 7 * 6 + 7) * 4 * 2,
     "capacity": 4 * (4 + 7 + 7) * 4 * 10,
@@ -71,6 +75,12 @@ def test_experiments_share_their_common_runs():
         name: {run.path for run in planned(name, seeds=[1])} for name in ("headline", "schedulers", "atari", "rank")
     }
     assert paths["headline"] < paths["schedulers"] and paths["rank"] < paths["atari"]
+
+
+@pytest.mark.parametrize(("name", "shared"), [("headline-schedulers", 8), ("asterix-rates", 2), ("asterix-rivals", 2)])
+def test_the_smaller_experiments_compare_with_the_headlines_own_runs(name, shared):
+    ours, headline = ({run.path for run in planned(each, seeds=[1])} for each in (name, "headline"))
+    assert len(ours & headline) == shared
 
 
 def test_the_labs_experiments_share_the_pair_and_take_at_most_8_million_steps():
