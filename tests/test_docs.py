@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -27,12 +28,24 @@ def test_the_swap_for_ones_own_agent_gives_a_normalised_layer():
 
 
 def test_the_lines_that_load_an_agent_play_with_its_own_settings():
-    folder = train(minatar, game="asterix", sn_layers=(), run_dir="runs/dqn_sn_minatar/asterix__seed1")
+    folder = train(minatar, game="asterix", sn_layers=(), run_dir="docs/results/dqn_sn_minatar/asterix__seed1")
     [code] = blocks("docs/running.md", "python")
     names = {}
     exec(code, names)
     assert names["game"].over and not names["network"].hidden[0].normalise
     assert torch.equal(names["network"].output.weight, torch.load(folder / "model.pt")["output.weight"])
+
+
+@pytest.mark.parametrize("game", ["asterix", "space_invaders"])
+def test_a_shipped_agent_is_small_and_plays_about_as_well_as_in_its_last_evaluation(game, monkeypatch):
+    folder = f"docs/results/dqn_sn_minatar/{game}__seed1"
+    monkeypatch.chdir(ROOT)
+    [code] = blocks("docs/running.md", "python")
+    names = {}
+    exec(code.replace("asterix", game), names)
+    result = minatar.evaluate(replace(names["args"], eval_steps=16_000), names["network"], names["rng"])
+    assert result["mean_return"] > 0.5 * rows(folder)[-1]["mean_return"]
+    assert Path(folder, "model.pt").stat().st_size < 1_000_000
 
 
 @pytest.mark.parametrize("diff", [diff for page in PAGES for diff in blocks(page, "diff")], ids=lambda diff: "edit")
