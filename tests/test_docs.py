@@ -60,10 +60,10 @@ def test_the_lab_page_has_the_scores_of_its_shipped_runs():
     for folder in sorted(ROOT.glob("docs/lab/*/*")):
         results = pd.read_csv(folder / "results.csv")
         assert results.step.max() == 500_000
-        setting, seed = str(folder).rsplit("__seed", 1)
-        table.setdefault((setting, int(seed) > 3), []).append(results.mean_return[results.step >= 250_000].mean())
-    assert len(table) >= 5
-    for (setting, _), scores in table.items():
+        setting = folder.parent.name + folder.name.rsplit("__seed")[0]
+        table.setdefault(setting, []).append(results.mean_return[results.step >= 250_000].mean())
+    assert len(table) == 10
+    for setting, scores in table.items():
         method = "mulEps[-2]" if "mul-eps" in setting else "DQN" if "sn-layers=none" in setting else "SN[-2]"
         assert f"{method} | " + " | ".join(f"{score:.1f}" for score in scores) + " |\n" in read("docs/lab.md")
 
