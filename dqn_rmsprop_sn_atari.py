@@ -18,10 +18,12 @@ The defaults are the paper's; the replay takes 7 GB. The same command again resu
 import copy
 import json
 import math
+import operator
 import os
 import re
 import sys
 import time
+import warnings
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -332,13 +334,13 @@ def make_optimizer(args: Args, network: QNetwork) -> torch.optim.Optimizer:
     return torch.optim.RMSprop(parameters, args.learning_rate, alpha=0.95, eps=args.optimizer_eps, centered=True)
 
 
-def update(
+def backpropagate(
     args: Args, network: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, batch: Batch
 ) -> tuple[Tensor, Tensor]:
+    """Leave the loss's gradient in the network, for the optimiser's step."""
     loss, q_values = td_loss(network, target, batch, args.gamma)
     optimizer.zero_grad()
     loss.backward()
-    optimizer.step()
     return loss.detach(), q_values.detach()
 
 
@@ -349,12 +351,15 @@ def train(args: Args) -> None:
     np.empty(32_000_000, np.uint8)  # after freeing this, malloc reuses large blocks and spares the page faults
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = True  # so that a seed repeats on a GPU too
     game = Game(args, np.random.default_rng(args.seed))  # only to learn the shapes
     network = QNetwork(args, game.state.shape, game.n_actions)
     network.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     target = copy.deepcopy(network)
     optimizer = make_optimizer(args, network)
     replay = ReplayBuffer(args.buffer_size, game.state)
+    policy = graphed(network, args.device)  # `graphed(f)` equals f, and is faster on a GPU
+    compute_gradient = graphed(backpropagate, args.device)
     with RunFolder(args, replay, network=network, target=target, optimizer=optimizer) as run:
         run.resume()
         while run.step < args.total_timesteps:
@@ -366,7 +371,7 @@ def train(args: Args) -> None:
             for step in range(first, last + 1):
                 state = game.state
                 epsilon = exploration(args, step)
-                [action] = act(network, state[None], epsilon, rng, args.device)
+                [action] = act(policy, state[None], epsilon, rng, args.device)
                 reward, terminal = game.step(action)
                 replay.add(state, action, reward, game.state, terminal, new_game=game.steps == 1)
                 if game.over:
@@ -375,7 +380,8 @@ def train(args: Args) -> None:
 
                 if step > args.learning_starts and step % args.train_frequency == 0:
                     batch = replay.sample(args.batch_size, rng, args.device)
-                    run.updates.append(update(args, network, target, optimizer, batch))
+                    run.updates.append(compute_gradient(args, network, target, optimizer, batch))
+                    optimizer.step()
                 if step % args.target_network_frequency == 0:
                     target.load_state_dict(network.state_dict())  # the weights, and u, v and ρ with them
                 if step % 1000 == 0 or step == last:
@@ -427,7 +433,7 @@ def probe(network: QNetwork, states: Tensor) -> dict[str, float]:
     return probes
 
 
-# ---- Plumbing: the flags' effect on the layers, the checks and the run folder ----
+# ---- Plumbing: the flags' effect on the layers, the checks, the run folder and CUDA graphs ----
 
 SCRIPT = Path(__file__).stem  # so a renamed copy has run folders of its own
 ORIGIN = "dqn_rmsprop_sn_atari"  # the tools run a copy in this script's place, and draw the two side by side
@@ -508,7 +514,7 @@ class RunFolder(ExitStack):
         self.path = run_path(args)
         self.rows: list[dict[str, float]] = []  # of results.csv
         self.games: list[tuple[float, int]] = []  # each game's score and length, since the last log
-        self.updates: list[tuple[Tensor, Tensor]] = []  # what `update` has returned, likewise
+        self.updates: list[tuple[Tensor, Tensor]] = []  # what `backpropagate` has returned, likewise
 
     def resume(self) -> None:
         self.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))  # this also makes the folder
@@ -629,6 +635,85 @@ class RunFolder(ExitStack):
             raise error.__context__ or error from None
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def graphed(function: Any, device: str) -> Any:
+    return CudaGraph(function) if device.startswith("cuda") else function
+
+
+class CudaGraph:
+    """Equals `function`. Launching its kernels takes longer than running them, so it replays a recording of them.
+
+    A replay runs no Python. So `function` is called as usual if it waits for the GPU, as `.item()` does, or if more
+    than the values in tensors has changed since the first call: an argument, a setting, or a module's attribute.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.arguments: tuple[Any, ...] | None = None  # the first call's; the recording reads the tensors among them
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)  # such as a network's n_actions
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.arguments is None:
+            return self.first_call(arguments)
+        given = leaves(arguments)
+        if self.waits or self.has_changed(given):
+            return self.function(*arguments)
+        if self.graph is None:
+            self.graph = self.record(self.arguments)
+        for kept, new in zip(self.leaves, given, strict=True):
+            if isinstance(kept, Tensor):
+                kept.copy_(new)
+        self.graph.replay()
+        for parameter, gradient in self.gradients:  # `zero_grad` may have taken them away
+            parameter.grad = gradient
+        return cloned(self.result)  # the next replay overwrites the original
+
+    def first_call(self, arguments: tuple[Any, ...]) -> Any:
+        """An ordinary call, in which CUDA's libraries set themselves up, and we see whether `function` waits."""
+        with torch.inference_mode(False):
+            self.arguments = cloned(arguments)
+        self.leaves = leaves(self.arguments)
+        modules = [part for x in [self.function, *self.leaves] if isinstance(x, nn.Module) for part in x.modules()]
+        self.tables = [vars(x) for x in modules] + [vars(x) for x in self.leaves if isinstance(x, Args)]
+        self.tables += [x for table in self.tables for x in table.values() if isinstance(x, dict) and x]  # parameters
+        self.attributes = [x for table in self.tables for x in table.values()]
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            result = self.function(*arguments)
+            torch.cuda.set_sync_debug_mode("default")
+        self.waits = any("called a synchronizing" in str(warning.message) for warning in caught)
+        return result
+
+    def has_changed(self, given: list[Any]) -> bool:
+        for kept, new in zip(self.leaves, given, strict=True):
+            if not (kept.shape == new.shape if isinstance(kept, Tensor) else kept is new):
+                return True
+        attributes = [x for table in self.tables for x in table.values()]
+        return not all(map(operator.is_, attributes, self.attributes))
+
+    def record(self, arguments: tuple[Any, ...]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        learning = torch.is_grad_enabled()
+        stream = torch.cuda.Stream(next(x.device for x in self.leaves if isinstance(x, Tensor)))
+        # A recording in inference mode would leave CUDA's random generator unfit for one outside it.
+        with torch.inference_mode(False), torch.set_grad_enabled(learning), torch.cuda.graph(graph, stream=stream):
+            self.result = self.function(*arguments)  # its kernels are only noted, not run
+        self.gradients = [(p, p.grad) for x in self.leaves if isinstance(x, nn.Module) for p in x.parameters()]
+        return graph
+
+
+def leaves(nested: Any) -> list[Any]:
+    found: list[Any] = []
+    torch.fx.node.map_aggregate(nested, found.append)
+    return found
+
+
+def cloned(nested: Any) -> Any:
+    return torch.fx.node.map_aggregate(nested, lambda x: x.clone() if isinstance(x, Tensor) else x)
 
 
 if __name__ == "__main__":

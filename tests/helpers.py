@@ -24,6 +24,21 @@ ATARI = [adam, rmsprop, c51]
 SCRIPTS = [minatar, schedulers, *ATARI]
 
 needs_signals = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send SIGINT or SIGHUP to another process")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+EVERY_LAYER = {"sn_layers": [-1, -2, -3], "norm_gradient": "all", "lipschitz": 1.0}
+PARTS = {  # settings that reach every optional part of each script
+    minatar: [
+        {},
+        EVERY_LAYER | {"optimizer": "rmsprop"},
+        {"batch_norm": True, "optimizer": "sgd"},
+        *({"gradient_penalty": of} for of in ("sum", "each", "max")),
+    ],
+    schedulers: [{"scheduler": name, "sn_layers": [-2, -3]} for name in ("div-out", "div-grad", "mul-eps", "sn")],
+    adam: [EVERY_LAYER],
+    rmsprop: [{}],
+    c51: [{}],
+}
 
 
 def each_script(scripts=SCRIPTS):
@@ -81,6 +96,13 @@ def build(script, **settings):
     network, target = (script.QNetwork(args, *shapes).to(memory_format=torch.channels_last) for _ in range(2))
     network.train(not settings.get("batch_norm"))
     return args, network, target, script.make_optimizer(args, network)
+
+
+def update(script, args, network, target, optimizer, batch):
+    """As `train` does it."""
+    result = script.backpropagate(args, network, target, optimizer, batch)
+    script.scheduled_step(args, network, optimizer) if script is schedulers else optimizer.step()
+    return result
 
 
 def play(game, action):

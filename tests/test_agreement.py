@@ -13,17 +13,17 @@ import torch
 from tests.helpers import ROOT, adam, assert_identical, c51, each_script, minatar, rmsprop, schedulers, train, weights
 
 DIFFERENCES = {
-    (minatar, schedulers): "Args QNetwork.__init__ QNetwork.radius_product QNetwork.forward make_optimizer update "
-    "probe_adam train check RunFolder.resume",
+    (minatar, schedulers): "Args QNetwork.__init__ QNetwork.radius_product QNetwork.forward make_optimizer "
+    "backpropagate scheduled_step probe_adam train check RunFolder.resume",
     (minatar, adam): "LargeLinear LargeLinear.linear_map "
     "GAMES Args QNetwork QNetwork.__init__ QNetwork.features ReplayBuffer ReplayBuffer.__init__ "
     "ReplayBuffer.add ReplayBuffer.append ReplayBuffer.sample Game Game.__init__ Game.restart Game.step Game.receive "
-    "td_loss gradient_norms make_optimizer update train evaluate probe check RunFolder.publish",
+    "td_loss gradient_norms make_optimizer backpropagate train evaluate probe check RunFolder.publish",
     (adam, rmsprop): "Args make_optimizer",
     (adam, c51): "Args QNetwork.__init__ QNetwork.logits QNetwork.forward project td_loss check",
 }
 LINES = [  # where a long function differs, each line that does has one of these words
-    (schedulers, "train", "probe|QNetwork|deepcopy"),
+    (schedulers, "train", r"probe|QNetwork|deepcopy|step\("),
     (schedulers, "check", "penalty|batch_norm"),
     (schedulers, "RunFolder.resume", "layer {index}"),
     (adam, "train", r"QNetwork|deepcopy|malloc|replay\.add"),

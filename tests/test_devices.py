@@ -3,15 +3,17 @@
 import json
 
 import pytest
-import torch
 from torch.testing import assert_close
 
 from tests.helpers import (
+    PARTS,
     adam,
+    assert_identical,
     build,
     c51,
     each_script,
     minatar,
+    needs_cuda,
     real_batch,
     rmsprop,
     rows,
@@ -21,21 +23,6 @@ from tests.helpers import (
     weights,
 )
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-EVERY_LAYER = {"sn_layers": [-1, -2, -3], "norm_gradient": "all", "lipschitz": 1.0}
-PARTS = {
-    minatar: [
-        {},
-        EVERY_LAYER | {"optimizer": "rmsprop"},
-        {"batch_norm": True, "optimizer": "sgd"},
-        *({"gradient_penalty": of} for of in ("sum", "each", "max")),
-    ],
-    schedulers: [{"scheduler": name, "sn_layers": [-2, -3]} for name in ("div-out", "div-grad", "mul-eps", "sn")],
-    adam: [EVERY_LAYER],
-    rmsprop: [{}],
-    c51: [{}],
-}
-
 
 @pytest.mark.parametrize("scripts", [(minatar, schedulers), (adam, rmsprop, c51)], ids=["MinAtar", "Atari"])
 def test_a_run_that_moves_between_devices_equals_one_on_the_cpu_and_hardly_waits(scripts):
@@ -43,7 +30,10 @@ def test_a_run_that_moves_between_devices_equals_one_on_the_cpu_and_hardly_waits
     process = start("-m", "tests.on_pretend_device", json.dumps(cases))
     out, err = process.communicate()
     assert process.returncode == 0, err
-    expected = [{"act": 0, "update": int(settings.get("scheduler") == "mul-eps")} for _, settings in cases]
+    expected = [{"act": 0, "backpropagate": 0} for _ in cases]
+    for waits, (name, settings) in zip(expected, cases, strict=True):
+        if name == schedulers.SCRIPT:
+            waits["scheduled_step"] = int(settings["scheduler"] == "mul-eps")
     assert json.loads(out.splitlines()[-1]) == expected
 
 
@@ -64,3 +54,14 @@ def test_the_gpu_computes_the_loss_of_the_cpu(script):
     expected = script.td_loss(network, target, batch, 0.99)[0]
     actual = script.td_loss(network.cuda(), target.cuda(), script.Batch(*(x.cuda() for x in batch)), 0.99)[0]
     assert_close(actual.cpu(), expected, rtol=1e-2, atol=0)  # cuDNN may use TF32
+
+
+@needs_cuda
+@each_script()
+def test_on_the_gpu_a_resumed_run_equals_one_left_alone(script):
+    settings = {"device": "cuda", "sn_layers": (-2, -3), "batch_size": 32}
+    alone = train(script, run_dir="alone", **settings)
+    train(script, total_timesteps=40, **settings)
+    resumed = train(script, **settings)
+    assert_identical(weights(resumed), weights(alone))
+    assert rows(resumed) == rows(alone)

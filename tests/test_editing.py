@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.helpers import assert_identical, build, edited, learnable, minatar, real_batch, rows, train, weights
+from tests.helpers import assert_identical, build, edited, learnable, minatar, real_batch, rows, train, update, weights
 
 OUTPUT = "        self.output = SpectralLinear(args.fc_width, n_actions)\n"
 
@@ -17,7 +17,7 @@ def after_three_updates(make_optimizer):
     args, network, target, _ = build(minatar)
     optimizer, batch = make_optimizer(learnable(network)), real_batch(minatar)
     for _ in range(3):
-        minatar.update(args, network, target, optimizer, batch)
+        update(minatar, args, network, target, optimizer, batch)
     return network.state_dict()
 
 

@@ -26,6 +26,7 @@ from tests.helpers import (
     schedulers,
     state_of,
     train,
+    update,
     weights,
 )
 
@@ -146,7 +147,7 @@ def test_one_update_equals_a_slow_obvious_one(script, settings):
 
     for parameter in learnable(network):
         parameter.grad = torch.ones_like(parameter)  # left over from an earlier update
-    assert_close(script.update(args, network, target, optimizer, batch)[0], loss)
+    assert_close(update(script, args, network, target, optimizer, batch)[0], loss)
     kind = settings.get("optimizer", "rmsprop" if script is rmsprop else "adam")
     for name, before in parameters.items():
         g, eps = before.grad, args.optimizer_eps
@@ -191,8 +192,8 @@ def test_the_loss_finds_the_values_of_a_two_step_game(script):
 @pytest.mark.parametrize("settings", [{"sn_layers": (-2, -3)}, {"batch_norm": True}])
 def test_the_target_is_copied_whole_and_on_its_own_period(monkeypatch, settings):
     copies, updates, states = [], [], real_batch(minatar).states
-    update, log = minatar.update, minatar.RunFolder.log_progress
-    monkeypatch.setattr(minatar, "update", lambda *arguments: updates.append(None) or update(*arguments))
+    original, log = minatar.backpropagate, minatar.RunFolder.log_progress
+    monkeypatch.setattr(minatar, "backpropagate", lambda *arguments: updates.append(None) or original(*arguments))
 
     def compare(run, step, epsilon):
         with torch.no_grad():
@@ -226,7 +227,7 @@ def test_acting_is_greedy_but_for_a_share_epsilon():
 def test_acting_evaluating_and_probing_change_no_state(script, settings):
     args, network, target, optimizer = build(script, sn_layers=(-2, -3), **settings)
     batch, rng = real_batch(script), np.random.default_rng(0)
-    script.update(args, network, target, optimizer, batch)
+    update(script, args, network, target, optimizer, batch)
     before, gradients = state_of(network), copy.deepcopy([p.grad for p in learnable(network)])
     script.act(network, batch.states.numpy(), 0, rng, "cpu")
     script.evaluate(args, network, rng)

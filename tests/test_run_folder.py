@@ -293,15 +293,15 @@ def test_divergence_ends_the_run_and_leaves_the_last_good_checkpoint():
 
 def test_weights_that_the_last_update_ruins_are_never_saved(monkeypatch):
     """The loss is taken before the step, so it is still finite."""
-    update, calls = minatar.update, []
+    backpropagate, calls = minatar.backpropagate, []
 
     def ruinous(args, network, *rest):
-        calls.append(update(args, network, *rest))
+        calls.append(backpropagate(args, network, *rest))
         if len(calls) == (80 - 16) // 4:
             network.output.weight.data[0, 0] = torch.inf
         return calls[-1]
 
-    monkeypatch.setattr(minatar, "update", ruinous)
+    monkeypatch.setattr(minatar, "backpropagate", ruinous)
     with pytest.raises(SystemExit, match="not finite at step 80"):
         train(minatar, eval_steps=0)
     assert all(tensor.isfinite().all() for tensor in weights("run").values())

@@ -6,7 +6,7 @@ import torch
 from torch.func import jacrev, vmap
 from torch.testing import assert_close
 
-from tests.helpers import build, learnable, minatar, real_batch, rows, schedulers, train, weights
+from tests.helpers import build, learnable, minatar, real_batch, rows, schedulers, train, update, weights
 
 
 def twins(*settings, **common):
@@ -42,7 +42,7 @@ def test_for_a_constant_radius_div_grad_and_mul_eps_take_the_same_steps(monkeypa
     monkeypatch.setattr(schedulers.SpectralLayer, "power_iteration", lambda layer: None)
     batch = real_batch(schedulers)
     for args, *parts in built * 10:
-        schedulers.update(args, *parts, batch)
+        update(schedulers, args, *parts, batch)
     div_grad, mul_eps, div_out = (torch.cat([p.flatten() for p in learnable(parts[1])]) for parts in built)
     assert_close(div_grad, mul_eps, rtol=0, atol=1e-6)
     assert not torch.allclose(div_grad, div_out, rtol=0, atol=1e-4)
@@ -73,7 +73,7 @@ def test_each_scheduler_equals_adam_by_hand_while_the_radii_change(scheduler, li
             m[i], v[i] = 0.9 * m[i] + 0.1 * g, 0.999 * v[i] + 0.001 * g**2
             eps = 0.01 * rho if scheduler == "mul-eps" else 0.01
             p.data -= 0.02 * m[i] / (1 - 0.9**t) / ((v[i] / (1 - 0.999**t)).sqrt() + eps)
-        schedulers.update(args, network, target, optimizer, batch)
+        update(schedulers, args, network, target, optimizer, batch)
         assert_close(learnable(network), learnable(plain))
     assert max(products) > 1.005 * min(products)
 
@@ -82,7 +82,7 @@ def test_mul_eps_reaches_every_parameter_group():
     args, network, target, _ = build(schedulers, scheduler="mul-eps")
     optimizer = torch.optim.Adam([{"params": [parameter]} for parameter in learnable(network)])
     expected = args.optimizer_eps * network.hidden[0].radius.item()
-    schedulers.update(args, network, target, optimizer, real_batch(schedulers))
+    update(schedulers, args, network, target, optimizer, real_batch(schedulers))
     assert [group["eps"] for group in optimizer.param_groups] == pytest.approx([expected] * 6)
 
 
@@ -109,7 +109,7 @@ def test_each_penalty_adds_the_gradient_that_torch_func_gives(kind, sn_layers):
     j = jacobians(reference, batch.states)
     slopes = {"sum": j.sum(1), "each": j, "max": j[range(8), reference(batch.states).argmax(1)]}[kind]
     (minatar.td_loss(reference, target, batch, 0.99)[0] + 0.3 * slopes.norm(dim=-1).mean()).backward()
-    minatar.update(args, network.eval(), target, optimizer, batch)
+    update(minatar, args, network.eval(), target, optimizer, batch)
     assert_close([p.grad for p in learnable(network)], [p.grad for p in learnable(reference)])
 
 
@@ -120,7 +120,7 @@ def test_batch_norm_follows_each_relu_and_only_the_loss_uses_batch_statistics():
     batch = real_batch(minatar)
     mean = network.convolutions[:2](batch.states.float().permute(0, 3, 1, 2)).mean((0, 2, 3))
     expected, _ = minatar.td_loss(copy.deepcopy(network).train(), copy.deepcopy(target).train(), batch, 0.99)
-    assert_close(minatar.update(args, network, target, optimizer, batch)[0], expected)
+    assert_close(update(minatar, args, network, target, optimizer, batch)[0], expected)
     assert_close(network.convolutions[2].running_mean, 0.1 * mean)
     assert_close(network(batch.states[:1]), network(batch.states)[:1])
 

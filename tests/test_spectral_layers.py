@@ -218,16 +218,16 @@ def test_each_atari_radius_agrees_with_a_sparse_svd():
 
 
 def test_the_radius_stays_within_five_percent_during_real_training(monkeypatch):
-    update, calls, estimates, truths = minatar.update, itertools.count(), [], []
+    backpropagate, calls, estimates, truths = minatar.backpropagate, itertools.count(), [], []
 
     def checked(args, network, *rest):
-        result = update(args, network, *rest)
+        result = backpropagate(args, network, *rest)
         if next(calls) % 25 == 0:
             estimates.append([layer.radius.item() for layer in network.layers[:-1]])
             truths.append([true_radius(layer).item() for layer in network.layers[:-1]])
         return result
 
-    monkeypatch.setattr(minatar, "update", checked)
+    monkeypatch.setattr(minatar, "backpropagate", checked)
     minatar.train(minatar.Args(sn_layers=(-2, -3), total_timesteps=9000, eval_steps=0))
     assert np.array(estimates) == pytest.approx(np.array(truths), rel=0.05)
     assert np.array(truths[-1]) != pytest.approx(np.array(truths[0]), rel=0.05)  # standing still would not do
