@@ -36,7 +36,7 @@ def test_the_lines_that_load_an_agent_play_with_its_own_settings():
     assert torch.equal(names["network"].output.weight, torch.load(folder / "model.pt")["output.weight"])
 
 
-@pytest.mark.parametrize("game", ["asterix", "breakout", "space_invaders"])
+@pytest.mark.parametrize("game", ["asterix", "breakout", "seaquest", "space_invaders"])
 def test_a_shipped_agent_is_small_and_plays_about_as_well_as_in_its_last_evaluation(game, monkeypatch):
     folder = f"docs/results/dqn_sn_minatar/{game}__seed1"
     monkeypatch.chdir(ROOT)
