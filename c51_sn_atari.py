@@ -374,7 +374,7 @@ def train(args: Args) -> None:
     target = copy.deepcopy(network)
     optimizer = make_optimizer(args, network)
     replay = ReplayBuffer(args.buffer_size, game.state)
-    policy = graphed(network, args.device)  # `graphed(f)` equals f, and is faster on a GPU
+    policy = graphed(network, args.device)  # the same two, but on a GPU replayed without their Python: see CudaGraph
     compute_gradient = graphed(backpropagate, args.device)
     with RunFolder(args, replay, network=network, target=target, optimizer=optimizer) as run:
         run.resume()
@@ -665,6 +665,7 @@ class CudaGraph:
 
     A replay runs no Python. So `function` is called as usual if it waits for the GPU, as `.item()` does, or if more
     than the values in tensors has changed since the first call: an argument, a setting, or a module's attribute.
+    It cannot see NumPy's random numbers or a global counter. If you add one, make `graphed` return `function`.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:

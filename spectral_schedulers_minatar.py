@@ -311,6 +311,7 @@ def backpropagate(
 
 
 def scheduled_step(args: Args, network: QNetwork, optimizer: torch.optim.Optimizer) -> None:
+    """The optimiser's step, then one power iteration, so that ρ_S follows the new weights."""
     if args.scheduler == "mul-eps":  # mulEps: θ <- θ - η m̂ / (√v̂ + ρ_S ε)
         for group in optimizer.param_groups:
             group["eps"] = args.optimizer_eps * float(network.radius_product())
@@ -334,7 +335,7 @@ def train(args: Args) -> None:
     target = copy.deepcopy(network)
     optimizer = make_optimizer(args, network)
     replay = ReplayBuffer(args.buffer_size, game.state)
-    policy = graphed(network, args.device)  # `graphed(f)` equals f, and is faster on a GPU
+    policy = graphed(network, args.device)  # the same two, but on a GPU replayed without their Python: see CudaGraph
     compute_gradient = graphed(backpropagate, args.device)
     with RunFolder(args, replay, network=network, target=target, optimizer=optimizer) as run:
         run.resume()
@@ -637,6 +638,7 @@ class CudaGraph:
 
     A replay runs no Python. So `function` is called as usual if it waits for the GPU, as `.item()` does, or if more
     than the values in tensors has changed since the first call: an argument, a setting, or a module's attribute.
+    It cannot see NumPy's random numbers or a global counter. If you add one, make `graphed` return `function`.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:

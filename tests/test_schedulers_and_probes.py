@@ -78,6 +78,12 @@ def test_each_scheduler_equals_adam_by_hand_while_the_radii_change(scheduler, li
     assert max(products) > 1.005 * min(products)
 
 
+def test_training_takes_the_schedulers_step():
+    checkpoint = torch.load(train(schedulers, scheduler="mul-eps", learning_rate=2e-3) / "checkpoint.pt")
+    radius = torch.linalg.matrix_norm(checkpoint["network"]["hidden.0.weight"], 2).item()
+    assert checkpoint["optimizer"]["param_groups"][0]["eps"] == pytest.approx(3.125e-4 * radius, rel=0.05)
+
+
 def test_mul_eps_reaches_every_parameter_group():
     args, network, target, _ = build(schedulers, scheduler="mul-eps")
     optimizer = torch.optim.Adam([{"params": [parameter]} for parameter in learnable(network)])
