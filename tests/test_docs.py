@@ -2,12 +2,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 from tests.helpers import ROOT, SCRIPTS, edited, minatar, operator_norm, rows, train
 from tools.report.__main__ import Options, report
+from tools.report.scores import comparison, interval
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -86,6 +88,80 @@ def test_the_results_page_has_the_scores_of_every_shipped_run():
     runs = pd.read_csv("out/runs.csv")
     for row in runs[runs.duplicated(["setup", "method", "game"], keep=False)].itertuples():
         assert f"| {row.seed} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
+
+
+def stretched(value, low, high):
+    return value - 2 * (value - low), value + 2 * (high - value)
+
+
+def verdict(estimate, above):
+    low, high = stretched(*estimate)
+    return "holds" if low > above else "does not hold" if high < above else "too few runs to tell"
+
+
+def estimate(row, name):
+    return row[[name, f"{name} low", f"{name} high"]].tolist()
+
+
+def scorecard_row(claim):
+    """The measurement, the number of runs and the verdict."""
+    [line] = re.findall(rf"^\| \[?{re.escape(claim)}.*", read("docs/results.md"), re.MULTILINE)
+    *_, measurement, runs, judged = line.strip("| ").split(" | ")
+    return measurement, int(runs), judged
+
+
+def test_the_scorecard_has_the_intervals_and_verdicts_of_the_games_with_three_seeds():
+    shipped = ROOT / "docs/results"
+    games = sorted(folder.name.split("__")[0] for folder in shipped.glob("dqn_sn_minatar/*__sn-layers=none__seed3"))
+    assert f"--experiment headline --games {' '.join(games)} --seeds 1 2 3\n" in read("docs/results.md")
+    report(Options(shipped, Path("out"), "headline", setups=0, games=tuple(games), seeds=(1, 2, 3)), [])
+    count = len(pd.read_csv("out/runs.csv"))
+    assert count == 6 * len(games)
+
+    row = pd.read_csv("out/differences.csv", index_col="evaluation").loc["best"]
+    gain, chance = estimate(row, "difference"), estimate(row, "P(improvement)")
+    measurement, *rest = scorecard_row("SN[-2] beats DQN")
+    assert (
+        "{:+.1f} [{:.1f}, {:.1f}]; probability of improvement {:.2f} [{:.2f}, {:.2f}]".format(*gain, *chance)
+        in measurement
+    )
+    assert rest == [count, verdict(gain, above=0)]
+
+    rank = estimate(pd.read_csv("out/probe-differences.csv", index_col="probe").loc["effective rank"], "difference")
+    measurement, *rest = scorecard_row("SN keeps the features' rank")
+    assert "{:+.1f} [{:.1f}, {:.1f}]".format(*rank) in measurement and rest == [count, verdict(rank, above=0)]
+
+    radii = pd.read_csv("out/probes.csv", index_col="method").query("probe != 'effective rank'")
+    dqn, sn = estimate(radii.loc["baseline"], "mean"), estimate(radii.loc["SN[-2]"], "mean")
+    measurement, *rest = scorecard_row("layer -2 has the largest radius")
+    assert "DQN {:.2f} [{:.2f}, {:.2f}], SN {:.2f} [{:.2f}, {:.2f}]".format(*dqn, *sn) in measurement
+    assert rest == [count, f"DQN: {verdict(dqn, above=1)}. SN: {verdict(sn, above=1)}"]
+
+    table_5 = pd.read_csv("out/table-5.csv", index_col="game")
+    measurement, *rest = scorecard_row("smoothness says little")
+    for game in games:
+        assert "{} {:.2f} [{:.2f}, {:.2f}]".format(game, *estimate(table_5.loc[game], "Spearman")) in measurement
+    low, high = table_5["Spearman low"], table_5["Spearman high"]
+    weak, strong = (low > -0.5) & (high < 0.5), (low > 0.5) | (high < -0.5)
+    assert rest == [count, "holds" if weak.all() else "does not hold" if strong.any() else "too few runs to tell"]
+
+
+def test_the_scorecard_has_the_schedulers_gains():
+    report(Options(ROOT / "docs/results", Path("out"), "headline-schedulers", setups=0), [])
+    rows = pd.read_csv("out/differences.csv").query("against == 'baseline' and evaluation == 'best'")
+    rows = rows[rows.method != "SN[-2]"]
+    measurement, *rest = scorecard_row("each scheduler recovers")
+    assert len(rows) == 3 and rows["difference low"].isna().all()
+    assert all(f"{row.method.removesuffix('[-2]')} {row.difference:+.1f}" in measurement for row in rows.itertuples())
+    assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/*"))), "too few runs to tell"]
+
+
+def test_intervals_from_three_seeds_hold_the_truth_as_often_as_the_results_page_says():
+    methods = np.random.default_rng(0).normal(size=(2, 1000, 3))  # 1,000 cases in which the true difference is 0
+    difference, bounds = comparison(*methods)[0], interval(comparison, *methods)[:, 0]
+    plain, wide = (np.mean((low < 0) & (high > 0)) for low, high in (bounds, stretched(difference, *bounds)))
+    said = re.search(r"in (\d+)% of 1,000\ssimulated cases.*?in (\d+)%", read("docs/results.md"), re.DOTALL)
+    assert [100 * plain, 100 * wide] == pytest.approx([int(x) for x in said.groups()], abs=0.51)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -113,6 +113,42 @@ def test_each_method_is_set_against_the_baseline_and_sn_on_the_games_that_both_h
     assert "| 50.00 [50.00, 50.00] | 1.00 [1.00, 1.00] " in re.sub(" +", " ", page)
 
 
+def test_a_lone_baseline_with_another_epsilon_is_set_against_the_methods_that_it_is_a_control_for():
+    write_run([LOW], sn_layers=()), write_run([HIGH]), write_run([MIDDLE], sn_layers=(), optimizer_eps=3.125e-3)
+    write_run([HIGH], sn_layers=(), optimizer_eps=3.125e-2, gamma=0.5)  # differs in more than ε
+    write_run([HIGH], sn_layers=(), optimizer_eps=0.1, gamma=0.9), write_run([LOW], optimizer_eps=0.1, gamma=0.9)
+    write_run([LOW], gamma=0.9)  # the baseline above is not alone, so it is no control for this run
+    run_report()
+    found = table("differences").round(6).query("evaluation == 'best'")
+    assert sorted(found[["method", "against", "difference"]].values.tolist()) == [
+        ["SN[-2]", "baseline", -100],
+        ["SN[-2]", "baseline", 100],
+        ["baseline, ε × 10", "SN[-2]", -50],
+        ["baseline, ε × 10", "baseline", 50],
+    ]
+
+
+def probes(rank, *radii):
+    """Two evaluations, of which the last has these values. The radii are from the output backwards."""
+    return {"effective_rank": [1, rank]} | {f"radius_-{i}": [1, radius] for i, radius in enumerate(radii, start=1)}
+
+
+def test_the_last_rank_and_the_lead_of_layer_minus_2s_radius_by_hand():
+    write_run([9, 0], columns=probes(60, 2, 8, 4), sn_layers=(), seed=1)
+    write_run([9, 0], columns=probes(80, 3, 9, 1), sn_layers=(), seed=2)
+    write_run([9, 0], columns=probes(70, 1, 2, 1, 4), seed=1), write_run([9, 0], columns=probes(110, 8, 2, 1), seed=2)
+    write_run([9, 0], seed=3), write_run([9, 0], columns=probes(1, 0, 5, 0), seed=4)  # no ratio to be had
+    run_report()
+    assert table("probes")[["method", "each with", "probe", "mean", "mean low", "mean high"]].values.tolist() == [
+        ["baseline", "2 seeds", "effective rank", 70, 60, 80],
+        ["baseline", "2 seeds", "radius of -2 / largest other", 2.5, 2, 3],
+        ["SN[-2]", "2 seeds", "effective rank", 90, 70, 110],
+        ["SN[-2]", "2 seeds", "radius of -2 / largest other", 0.375, 0.25, 0.5],
+    ]
+    rank = table("probe-differences").set_index("probe").loc["effective rank"]
+    assert rank[["difference", "difference low", "difference high", "P(improvement)"]].tolist() == [20, -10, 50, 0.75]
+
+
 def test_the_bootstrap_of_long_curves_takes_little_memory():
     games = np.random.default_rng(0).random((4, 500, 10))
     tracemalloc.start()
@@ -271,6 +307,8 @@ def test_spearman_pairs_each_best_score_with_the_norm_at_that_evaluation():
     write_run([99, 0], columns={"jacobian_norm": [0, 0]}, sn_layers=(-3,))
     run_report()
     assert table("table-5")[["runs", "Spearman"]].values.tolist() == [[5, pytest.approx(1 - 6 * 4 / (5 * 24))]]
+    fisher = np.tanh(np.arctanh(0.8) + np.array([-1.96, 1.96]) / np.sqrt(5 - 3))
+    assert table("table-5").loc[0, ["Spearman low", "Spearman high"]].tolist() == pytest.approx(fisher, abs=1e-4)
 
 
 def test_atari_scores_stand_beside_table_8_on_its_games():
@@ -361,7 +399,9 @@ def test_a_penalty_is_drawn_at_its_best_coefficient():
     for coefficient, score in [(0.001, 1.0), (0.01, HIGH), (1e-5, 2.0)]:
         write_run([0, score], sn_layers=(), gradient_penalty="max", penalty_coef=coefficient)
     write_run([0, MIDDLE], sn_layers=(), batch_norm=True), write_run([0, LOW])
-    assert last_values(pictures()["regularisers"]) == [{"SN[-2]": 0, "batch norm": 50, "penalty max": 100}]
+    write_run([0, MIDDLE], sn_layers=(), optimizer_eps=3.125e-3)
+    expected = {"baseline, ε × 10": 50, "SN[-2]": 0, "batch norm": 50, "penalty max": 100}
+    assert last_values(pictures()["regularisers"]) == [expected]
 
 
 def test_the_views_by_network_lipschitz_constant_and_scheduler_plot_their_own_runs():

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from tools.report.drawing import backing, curve_figure, finish, grid, styles
-from tools.report.labels import NEITHER, SETUP, method, setting, setups, varying
+from tools.report.labels import NEITHER, SETUP, method, setting, setups, varying, with_controls
 from tools.report.scores import interval, mean, normalise, score_name
 from tools.report.tables import with_slopes
 from tools.scripts import NETWORK, is_atari
@@ -35,6 +35,11 @@ def split(runs: pd.DataFrame, by: str | pd.Series) -> Panels:
 
 def plain(runs: pd.DataFrame) -> pd.DataFrame:
     return runs[(runs.method == "baseline") | (runs.method == "SN" + runs.layers)]
+
+
+def baselines(runs: pd.DataFrame, setup: str) -> pd.DataFrame:
+    """The setup's baseline, and its controls with another ε."""
+    return runs[(runs.setup == setup) & runs.method.str.fullmatch(r"baseline(, ε × .*)?")]
 
 
 def with_most_games(runs: pd.DataFrame) -> pd.DataFrame:
@@ -181,14 +186,15 @@ def by_network(runs: pd.DataFrame) -> Pictures:
 
 
 def by_regulariser(runs: pd.DataFrame) -> Pictures:
-    panels = {}
+    panels, runs = {}, with_controls(runs)
     rivals = runs[runs.method.str.fullmatch(r"batch norm|penalty \w+ \S+")].dropna(subset="low")
     for setup, own in split(rivals, "setup").items():
         kinds = own.method.str.replace(r" [\d.e+-]+$", "", regex=True)
         best = [scores(with_most_games(same)).idxmax()[1] for _, same in own.groupby(kinds)]
         title = ", ".join(name.removeprefix("penalty ") for name in best if name != "batch norm")
-        others = runs[(runs.setup == setup) & runs.method.isin(["baseline", "SN[-2]"])]
-        panels[f"{setup}\n{title}".strip()] = pd.concat([others, own.assign(method=kinds)[own.method.isin(best)]])
+        sn = runs[(runs.setup == setup) & (runs.method == "SN[-2]")]
+        own = own.assign(method=kinds)[own.method.isin(best)]
+        panels[f"{setup}\n{title}".strip()] = pd.concat([baselines(runs, setup), sn, own])
     yield from across_games("regularisers", "Regularisers, each at its best coefficient (Figure 16)", panels)
 
 
@@ -201,15 +207,11 @@ def by_lipschitz(runs: pd.DataFrame) -> Pictures:
 
 
 def by_scheduler(runs: pd.DataFrame) -> Pictures:
-    panels = {}
-    rest, eps = setups(runs, without=["optimizer_eps"]), setting(runs, "optimizer_eps")
+    panels, runs = {}, with_controls(runs)
     for (setup, layers), own in runs[setting(runs, "scheduler").notna()].groupby(["setup", "layers"], sort=False):
-        first = own.index[0]
-        baselines = runs[(rest == rest[first]) & (runs.method == "baseline")]
-        names = [f"baseline, ε × {ratio:g}".removesuffix(", ε × 1") for ratio in eps[baselines.index] / eps[first]]
         sn = runs[(runs.setup == setup) & (runs.method == f"SN{layers}")]
         own = own.assign(method=own.method.str.replace(layers, "", regex=False))
-        panels[f"{setup}, layers {layers}"] = pd.concat([baselines.assign(method=names), sn, own])
+        panels[f"{setup}, layers {layers}"] = pd.concat([baselines(runs, setup), sn, own])
     yield from across_games("schedulers", "Spectral schedulers (Figure 18)", panels)
 
 

@@ -93,6 +93,20 @@ def tabulate(found: list[Run]) -> pd.DataFrame:
     return runs.loc[[run.Index for run in sorted(runs.itertuples(), key=order)]]
 
 
+def with_controls(runs: pd.DataFrame) -> pd.DataFrame:
+    """For comparing methods. A baseline that is alone in its setup has nothing to be compared with there, so it moves
+    to the setups that differ from its own only in ε, under a name like "baseline, ε × 10".
+    """
+    rest = setups(runs, without=["optimizer_eps"])
+    alone = (runs.method == "baseline").groupby(runs.setup).transform("all")
+    parts = [runs[~alone]]
+    for host in runs[~alone & rest.isin(rest[alone])].drop_duplicates("setup").itertuples():
+        controls = runs[alone & (rest == rest[host.Index])]
+        ratios = setting(controls, "optimizer_eps") / host.settings["optimizer_eps"]
+        parts.append(controls.assign(setup=host.setup, method=ratios.map("baseline, ε × {:g}".format)))
+    return pd.concat(parts, ignore_index=True)
+
+
 def count(numbers: Iterable[int], noun: str) -> str:
     """Like "1 seed", "10 seeds" or "2-3 seeds"."""
     ordered = sorted(numbers)

@@ -9,10 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from tools.report.labels import count, setting, setups
+from tools.report.labels import count, setting, setups, with_controls
 from tools.report.references import TABLE_5, TABLE_8, TABLE_8_GAMES
 from tools.report.scores import AGGREGATES, COMPARISONS, aggregate, comparison, interval, normalise, score_name
 from tools.scripts import NETWORK, is_atari
+
+Measure = Callable[[pd.DataFrame], pd.DataFrame]  # from runs to a row for each, with a column for each thing measured
+Statistic = Callable[..., np.ndarray]
 
 
 class Table(NamedTuple):
@@ -34,57 +37,71 @@ def game_scores(runs: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns={"low": "normalised 0", "high": "normalised 100"}).reset_index()
 
 
-def by_agent(runs: pd.DataFrame) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
-    """For each setup and method: its first run, and each game's normalised scores as (best and last, seeds)."""
-    scores = np.array([normalise(runs["best"], runs), normalise(runs["last"], runs)])
-    games, rows = runs.game.to_numpy(), list(runs.itertuples())
+def evaluations(runs: pd.DataFrame) -> pd.DataFrame:
+    scores = {name: normalise(runs[name], runs) for name in ("best", "last")}
+    return pd.DataFrame(scores).rename_axis(columns="evaluation")
+
+
+def last_probes(runs: pd.DataFrame) -> pd.DataFrame:
+    """NaN where a run did not log what is needed."""
+    last = pd.DataFrame([{name: x[-1] for name, x in results.items()} for results in runs.results], runs.index)
+    last = last.reindex(columns=last.columns.union(["effective_rank", "radius_-2"]))
+    others = last.filter(like="radius_").drop(columns="radius_-2").max(axis=1)
+    probes = {"effective rank": last.effective_rank, "radius of -2 / largest other": last["radius_-2"] / others}
+    return pd.DataFrame(probes).rename_axis(columns="probe")
+
+
+def by_agent(runs: pd.DataFrame, measures: pd.DataFrame) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
+    """For each setup and method: its first run, and for each game an array of (measures, seeds)."""
+    values, games, rows = measures.to_numpy().T, runs.game.to_numpy(), list(runs.itertuples())
     for places in sorted(runs.groupby(["setup", "method"]).indices.values(), key=min):
-        yield rows[places[0]], {game: scores[:, places[games[places] == game]] for game in np.unique(games[places])}
+        yield rows[places[0]], {game: values[:, places[games[places] == game]] for game in np.unique(games[places])}
 
 
 def support(n_games: int, scores: list[np.ndarray]) -> dict[str, Any]:
     return {"games": n_games, "each with": count((game.shape[1] for game in scores), "seed")}
 
 
-def estimates(statistic: Callable[..., np.ndarray], names: list[str], games: list[np.ndarray]) -> Iterator[dict]:
-    """Two rows, for the best and the last evaluations: each of the statistic's values with its interval."""
+def estimates(statistic: Statistic, names: list[str], measures: pd.Index, games: list[np.ndarray]) -> Iterator[dict]:
+    """A row for each measure: the statistic's values, which have these names, with their intervals."""
     values, (low, high) = statistic(*games), interval(statistic, *games)
-    for j, which in enumerate(["best", "last"]):
-        cells = {"evaluation": which}
+    for j, measure in enumerate(measures):
+        cells = {measures.name: measure}
         for i, name in enumerate(names):
             cells |= {name: values[i, j], f"{name} low": low[i, j], f"{name} high": high[i, j]}
         yield cells
 
 
-def normalised_scores(runs: pd.DataFrame) -> pd.DataFrame:
-    rows = []
-    for first, by_game in by_agent(runs):
+def aggregates(runs: pd.DataFrame, measure: Measure) -> pd.DataFrame:
+    measures, rows = measure(runs), []
+    for first, by_game in by_agent(runs, measures):
         games = list(by_game.values())
         labels = {"setup": first.setup, "method": first.method} | support(len(games), games)
-        rows += [labels | cells for cells in estimates(aggregate, AGGREGATES, games)]
+        rows += [labels | cells for cells in estimates(aggregate, AGGREGATES, measures.columns, games)]
     return pd.DataFrame(rows)
 
 
-def differences(runs: pd.DataFrame) -> pd.DataFrame:
+def differences(runs: pd.DataFrame, measure: Measure) -> pd.DataFrame:
     """Within a setup, each method against the baseline, and against SN on its own layers or else on layer -2."""
-    agents = list(by_agent(runs))
-    scores = {(first.setup, first.method): by_game for first, by_game in agents}
-    rows = []
+    runs = with_controls(runs)
+    measures, rows = measure(runs), []
+    agents = list(by_agent(runs, measures))
+    values = {(first.setup, first.method): by_game for first, by_game in agents}
     for first, ours in agents:
         sn = "SN[-2]" if first.layers == "[]" else f"SN{first.layers}"
         for other in ("baseline", sn):
-            theirs = scores.get((first.setup, other), {})
+            theirs = values.get((first.setup, other), {})
             shared = [game for game in ours if game in theirs]
             if shared and first.method not in ("baseline", other):
                 games = [side[game] for side in (ours, theirs) for game in shared]
                 labels = {"setup": first.setup, "method": first.method, "against": other} | support(len(shared), games)
-                rows += [labels | cells for cells in estimates(comparison, COMPARISONS, games)]
+                rows += [labels | cells for cells in estimates(comparison, COMPARISONS, measures.columns, games)]
     return pd.DataFrame(rows)
 
 
 def beside_table_8(runs: pd.DataFrame) -> pd.DataFrame:
-    rows = []
-    for first, by_game in by_agent(runs[runs.origin.map(is_atari) & runs.game.isin(TABLE_8_GAMES)]):
+    rows, runs = [], runs[runs.origin.map(is_atari) & runs.game.isin(TABLE_8_GAMES)]
+    for first, by_game in by_agent(runs, evaluations(runs)):
         games = list(by_game.values())
         labels = {"setup": first.setup, "method": first.method} | support(len(games), games)
         mean, median, _ = aggregate(*games)[:, 0]
@@ -105,7 +122,9 @@ def correlations(runs: pd.DataFrame) -> pd.DataFrame:
     chosen = with_slopes(runs[runs.method.isin(["baseline", "SN[-2]"])])
     for (setup, game), own in chosen.groupby([setups(chosen, without=NETWORK), "game"], sort=False):
         if len(own) >= 3 and own.slope.nunique() > 1 and own.best.nunique() > 1:
-            ours = {"runs": len(own), "Spearman": stats.spearmanr(own.slope, own.best).statistic}
+            spearman = stats.pearsonr(own.slope.rank(), own.best.rank())  # spearmanr has no interval
+            low, high = spearman.confidence_interval()
+            ours = {"runs": len(own), "Spearman": spearman.statistic, "Spearman low": low, "Spearman high": high}
             rows.append({"setup": setup, "game": game} | ours | {"paper's": TABLE_5.get(game, np.nan)})
     return pd.DataFrame(rows)
 
@@ -118,17 +137,25 @@ def tables(runs: pd.DataFrame) -> Iterator[Table]:
             "95% stratified bootstrap intervals, where every game has two seeds or more; from few seeds they are too "
             "narrow. Compare only rows with the same games."
         )
-        yield Table(name.lower().replace(" ", "-"), name, caption, normalised_scores(own))
+        yield Table(name.lower().replace(" ", "-"), name, caption, aggregates(own, evaluations))
     caption = (
         "Normalised scores on the games that both methods have. The difference is that of the means. P(improvement) is "
         "the chance that on a random game a run of the method beats a run of the other. Intervals are as above."
     )
-    yield Table("differences", "Differences between methods", caption, differences(scored))
+    yield Table("differences", "Differences between methods", caption, differences(scored, evaluations))
     caption = "Best evaluations. The paper's figures are from 54 games and 50,000,000 steps."
     yield Table("table-8", "Beside the paper's Table 8", caption, beside_table_8(runs))
     caption = "Raw scores: the mean over seeds of each run's best and last evaluation."
     yield Table("games", "Scores by game", caption, game_scores(runs))
-    caption = "Jacobian norm against best score, over the baseline and SN[-2] runs of every network size."
+    probed = runs[np.isfinite(last_probes(runs)).all(axis=1)]
+    caption = "At the last evaluation, over the runs that logged both. A ratio above 1 says that layer -2's is largest."
+    yield Table("probes", "Rank and radii", caption, aggregates(probed, last_probes))
+    caption = "As for the scores. P(improvement) is here the chance of a larger value."
+    yield Table("probe-differences", "Differences in rank and radii", caption, differences(probed, last_probes))
+    caption = (
+        "Jacobian norm against best score, over the baseline and SN[-2] runs of every network size. The 95% interval "
+        "is Fisher's, on the ranks."
+    )
     yield Table("table-5", "Smoothness and score, beside the paper's Table 5", caption, correlations(runs))
 
 
@@ -149,7 +176,7 @@ def as_markdown(frame: pd.DataFrame) -> str:
         return "" if pd.isna(x) else f"{x:.3f}" if abs(x) < 1 else f"{x:.2f}"
 
     text = frame.apply(lambda column: column.map(number) if column.dtype == float else column.map(str).map(escape))
-    for name in [*AGGREGATES, *COMPARISONS]:
+    for name in [*AGGREGATES, *COMPARISONS, "Spearman"]:
         if f"{name} low" in text:
             low, high = text.pop(f"{name} low"), text.pop(f"{name} high")
             text[name] += (" [" + low + ", " + high + "]").where(low != "", "")
