@@ -86,8 +86,13 @@ def test_the_results_page_has_the_scores_of_every_shipped_run():
     for row in scores.itertuples():
         assert f"| {row.game} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
     runs = pd.read_csv("out/runs.csv")
-    for row in runs[runs.duplicated(["setup", "method", "game"], keep=False)].itertuples():
-        assert f"| {row.seed} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
+    for (_, method, game), seeds in runs.groupby(["setup", "method", "game"]):
+        best, last = (", ".join(f"{score:.2f}" for score in seeds[name]) for name in ("best", "last"))
+        assert f"| {game} | {method} | {best} | {last} |" in read("docs/results.md")
+    means = pd.read_csv("out/minatar-normalised-score.csv").query("games == 4").groupby("method")["mean"]
+    assert len(means) == 2
+    for method, (best, last) in means:
+        assert f"| {method} | {best:.1f} | {last:.1f} |" in read("docs/results.md")
 
 
 def stretched(value, low, high):
@@ -140,7 +145,9 @@ def test_the_scorecard_has_the_intervals_and_verdicts_of_the_games_with_three_se
     table_5 = pd.read_csv("out/table-5.csv", index_col="game")
     measurement, *rest = scorecard_row("smoothness says little")
     for game in games:
-        assert "{} {:.2f} [{:.2f}, {:.2f}]".format(game, *estimate(table_5.loc[game], "Spearman")) in measurement
+        assert (
+            "{} {:.2f} [{:.2f}, {:.2f}]".format(game.title(), *estimate(table_5.loc[game], "Spearman")) in measurement
+        )
     low, high = table_5["Spearman low"], table_5["Spearman high"]
     weak, strong = (low > -0.5) & (high < 0.5), (low > 0.5) | (high < -0.5)
     assert rest == [count, "holds" if weak.all() else "does not hold" if strong.any() else "too few runs to tell"]
