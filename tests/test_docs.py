@@ -110,7 +110,8 @@ def estimate(row, name):
 
 def scorecard_row(claim):
     """The measurement, the number of runs and the verdict."""
-    [line] = re.findall(rf"^\| \[?{re.escape(claim)}.*", read("docs/results.md"), re.MULTILINE)
+    scorecard, *_ = read("docs/results.md").split("\n## ")
+    [line] = re.findall(rf"^\| \[?{re.escape(claim)}.*", scorecard, re.MULTILINE)
     *_, measurement, runs, judged = line.strip("| ").split(" | ")
     return measurement, int(runs), judged
 
