@@ -79,16 +79,19 @@ def test_every_flag_is_in_the_manual():
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)`", read("docs/running.md"), re.MULTILINE))
 
 
+def assert_each_seed_is_on_the_results_page(runs):
+    for (_, method, game), seeds in runs.groupby(["setup", "method", "game"]):
+        best, last = (", ".join(f"{score:.2f}" for score in seeds[name]) for name in ("best", "last"))
+        assert f"| {game} | {method} | {best} | {last} |" in read("docs/results.md")
+
+
 def test_the_results_page_has_the_scores_of_every_shipped_run():
     report(Options(ROOT / "docs/results", Path("out"), setups=0), [])
     scores = pd.read_csv("out/games.csv")
     assert scores["seeds"].sum() == len(list(ROOT.glob("docs/results/*/*")))
-    for row in scores.itertuples():
+    for row in scores[~scores.setup.str.contains("total-timesteps=2000000")].itertuples():  # those have no means
         assert f"| {row.game} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
-    runs = pd.read_csv("out/runs.csv")
-    for (_, method, game), seeds in runs.groupby(["setup", "method", "game"]):
-        best, last = (", ".join(f"{score:.2f}" for score in seeds[name]) for name in ("best", "last"))
-        assert f"| {game} | {method} | {best} | {last} |" in read("docs/results.md")
+    assert_each_seed_is_on_the_results_page(pd.read_csv("out/runs.csv"))
     means = pd.read_csv("out/minatar-normalised-score.csv").query("games == 4").groupby("method")["mean"]
     assert len(means) == 2
     for method, (best, last) in means:
@@ -162,6 +165,19 @@ def test_the_scorecard_has_the_schedulers_gains():
     assert len(rows) == 3 and rows["difference low"].isna().all()
     assert all(f"{row.method.removesuffix('[-2]')} {row.difference:+.1f}" in measurement for row in rows.itertuples())
     assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/*"))), "too few runs to tell"]
+
+
+def test_the_scorecard_has_the_constant_epsilon_against_sn_cut_at_the_same_step():
+    report(Options(ROOT / "docs/results", Path("out"), "asterix-rivals", setups=0), [])
+    runs = pd.read_csv("out/runs.csv")
+    assert_each_seed_is_on_the_results_page(runs)
+    sn, control = (runs.method == "SN[-2]").sum(), runs.setup.str.endswith("optimizer-eps=0.003125").sum()
+    differences = pd.read_csv("out/differences.csv", index_col="evaluation").query("against == 'SN[-2]'")
+    gap, low, high = estimate(differences.loc["best"], "difference")
+    measurement, *rest = scorecard_row("a constant larger ε")
+    assert f"{gap:+.1f} [{low:.1f}, {high:.1f}]" in measurement
+    judged = verdict((-gap, -high, -low), above=0) if min(sn, control) >= 3 else "too few runs to tell"
+    assert rest == [sn + control, judged]
 
 
 def test_intervals_from_three_seeds_hold_the_truth_as_often_as_the_results_page_says():
