@@ -89,7 +89,7 @@ def test_the_results_page_has_the_scores_of_every_shipped_run():
     report(Options(ROOT / "docs/results", Path("out"), setups=0), [])
     scores = pd.read_csv("out/games.csv")
     assert scores["seeds"].sum() == len(list(ROOT.glob("docs/results/*/*")))
-    for row in scores[~scores.setup.str.contains("total-timesteps=2000000")].itertuples():  # those have no means
+    for row in scores[~scores.setup.str.contains("total-timesteps=2000000")].itertuples():  # shown by seed only
         assert f"| {row.game} | {row.method} | {row.best:.2f} | {row.last:.2f} |" in read("docs/results.md")
     assert_each_seed_is_on_the_results_page(pd.read_csv("out/runs.csv"))
     means = pd.read_csv("out/minatar-normalised-score.csv").query("games == 4").groupby("method")["mean"]
@@ -172,8 +172,8 @@ def test_the_scorecard_has_the_constant_epsilon_against_sn_cut_at_the_same_step(
     runs = pd.read_csv("out/runs.csv")
     assert_each_seed_is_on_the_results_page(runs)
     sn, control = (runs.method == "SN[-2]").sum(), runs.setup.str.endswith("optimizer-eps=0.003125").sum()
-    differences = pd.read_csv("out/differences.csv", index_col="evaluation").query("against == 'SN[-2]'")
-    gap, low, high = estimate(differences.loc["best"], "difference")
+    differences = pd.read_csv("out/differences.csv").set_index(["method", "against", "evaluation"])
+    gap, low, high = estimate(differences.loc["baseline, ε × 10", "SN[-2]", "best"], "difference")
     measurement, *rest = scorecard_row("a constant larger ε")
     assert f"{gap:+.1f} [{low:.1f}, {high:.1f}]" in measurement
     judged = verdict((-gap, -high, -low), above=0) if min(sn, control) >= 3 else "too few runs to tell"
