@@ -1,8 +1,8 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.14,<3.15"  # ale-py has no wheels for 3.15 yet
 # dependencies = [
-#     "torch>=2.11", "numpy>=2.0", "gymnasium[atari]>=1.2", "ale-py>=0.12.1", "psutil>=6.0",
-#     "tyro>=1.0", "tensorboard>=2.20", "tqdm", "filelock",
+#     "torch>=2.16", "numpy>=2.6", "gymnasium[atari]>=1.4", "ale-py>=0.12.1", "psutil>=7.2",
+#     "tyro>=1.0.17", "tensorboard>=2.22", "tqdm", "filelock",
 # ]
 # ///
 """C51 with spectral normalisation (SN) on Atari: the paper's best agent.
@@ -626,7 +626,7 @@ class RunFolder(ExitStack):
         try:
             config = json.loads((self.path / "config.json").read_bytes())
             theirs = identity(config["settings"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except FileNotFoundError, ValueError, KeyError, TypeError:
             sys.exit(f"{self.path} holds no run: its config.json is missing or damaged. Choose another --run-dir.")
         ours = identity(vars(self.args))
         if others := [f"--{flag}={text}" for flag, text in theirs.items() if ours.get(flag, text) != text]:
@@ -713,7 +713,7 @@ class CudaGraph:
             if not (kept.shape == new.shape if isinstance(kept, Tensor) else kept is new):
                 return True
         attributes = [x for table in self.tables for x in table.values()]
-        return not all(map(operator.is_, attributes, self.attributes))
+        return not all(map(operator.is_, attributes, self.attributes, strict=False))
 
     def record(self, arguments: tuple[Any, ...]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

@@ -1,6 +1,8 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2.0", "minatar>=1.0.15", "tyro>=1.0", "tensorboard>=2.20", "tqdm", "filelock"]
+# requires-python = ">=3.14"
+# dependencies = [
+#     "torch>=2.16", "numpy>=2.6", "minatar>=1.0.15", "tyro>=1.0.17", "tensorboard>=2.22", "tqdm", "filelock",
+# ]
 # ///
 """Spectral schedulers on MinAtar: the effect of spectral normalisation (SN), with no layer normalised.
 
@@ -599,7 +601,7 @@ class RunFolder(ExitStack):
         try:
             config = json.loads((self.path / "config.json").read_bytes())
             theirs = identity(config["settings"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except FileNotFoundError, ValueError, KeyError, TypeError:
             sys.exit(f"{self.path} holds no run: its config.json is missing or damaged. Choose another --run-dir.")
         ours = identity(vars(self.args))
         if others := [f"--{flag}={text}" for flag, text in theirs.items() if ours.get(flag, text) != text]:
@@ -686,7 +688,7 @@ class CudaGraph:
             if not (kept.shape == new.shape if isinstance(kept, Tensor) else kept is new):
                 return True
         attributes = [x for table in self.tables for x in table.values()]
-        return not all(map(operator.is_, attributes, self.attributes))
+        return not all(map(operator.is_, attributes, self.attributes, strict=False))
 
     def record(self, arguments: tuple[Any, ...]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

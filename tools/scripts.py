@@ -17,7 +17,7 @@ C51 = "c51_sn_atari"
 SCRIPTS = [MINATAR, SCHEDULERS, ADAM, RMSPROP, C51]
 NETWORK = ("conv_layers", "conv_width", "fc_width")
 
-Settings = dict[str, Any]
+type Settings = dict[str, Any]
 
 
 def load(script: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tools.scripts import ADAM, C51, MINATAR, RMSPROP, SCHEDULERS, Settings, is_atari, load
 
-Lap = Callable[[int], None]  # a contestant calls it with the steps just done, and it returns when its turn comes again
+type Lap = Callable[[int], None]  # a contestant calls it with the steps just done, and it returns at its next turn
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Case:
             args = replace(args, eval_frequency=10**9, eval_steps=0)
         return replace(args, **self.settings)
 
-    def own_dqn(self) -> "Case | None":
+    def own_dqn(self) -> Case | None:
         """The rival where the peer lacks the algorithm."""
         if self.script in (SCHEDULERS, C51) or "gradient_penalty" in self.settings:
             return replace(self, script=ADAM if self.script == C51 else MINATAR, settings={})

@@ -20,7 +20,7 @@ from tools.benchmark import ours, peer
 from tools.benchmark.cases import Case, Lap
 from tools.scripts import SCRIPTS
 
-Contestant = tuple[Callable[[Case, Lap, Path], None], Case]
+type Contestant = tuple[Callable[[Case, Lap, Path], None], Case]
 
 
 def compete(contestant: Contestant, pipe: Connection, folder: Path) -> None:

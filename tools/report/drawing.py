@@ -38,7 +38,7 @@ COLOURS = {
 }
 DASHES = ["-", "--", ":", "-.", (0, (7, 2, 1, 2, 1, 2)), (0, (1, 3))]
 
-Panel = tuple[str, pd.DataFrame]  # a title, and the runs in it. Those with the same `method` make a line.
+type Panel = tuple[str, pd.DataFrame]  # a title, and the runs in it. Those with the same `method` make a line.
 
 
 def literal(text: str) -> str:

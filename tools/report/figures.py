@@ -25,8 +25,8 @@ class Picture(NamedTuple):
     figure: Figure
 
 
-Pictures = Iterator[Picture]
-Panels = dict[str, pd.DataFrame]
+type Pictures = Iterator[Picture]
+type Panels = dict[str, pd.DataFrame]
 
 
 def split(runs: pd.DataFrame, by: str | pd.Series) -> Panels:

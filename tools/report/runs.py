@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ USED = (
     r"step|mean.return|effective.rank|jacobian.norm|radius[ _-]+\d+|scaled.eps|median.sqrt.v"  # columns of results.csv
 )
 COLUMNS = re.compile(rf"\s*({USED})\s*$")
-LeftOut = dict[str, list[str]]  # the reason, and a line for each run
+type LeftOut = dict[str, list[str]]  # the reason, and a line for each run
 
 
 @dataclass
@@ -34,7 +33,7 @@ class Run:
     step: int  # how far it has got
     results: dict[str, np.ndarray] = field(default_factory=dict)  # the columns of results.csv
 
-    def until(self, step: int) -> "Run":
+    def until(self, step: int) -> Run:
         """The run as if it had been asked for `step` steps."""
         results = {name: column[self.results["step"] <= step] for name, column in self.results.items()}
         return replace(self, settings=self.settings | {"total_timesteps": step}, results=results)
@@ -105,11 +104,11 @@ def read_run(folder: Path) -> Run:
 def run_folders(root: Path) -> Iterator[Path]:
     """At any depth and through symbolic links, each once."""
     seen = set()
-    for folder, subfolders, files in os.walk(root, followlinks=True):
-        real = os.path.realpath(folder)
+    for folder, subfolders, files in root.walk(follow_symlinks=True):
+        real = folder.resolve()
         subfolders[:] = [] if real in seen else sorted(subfolders)
         if real not in seen and ("config.json" in files or "results.csv" in files):
-            yield Path(folder)
+            yield folder
         seen.add(real)
 
 

@@ -14,8 +14,8 @@ from tools.report.references import TABLE_5, TABLE_8, TABLE_8_GAMES
 from tools.report.scores import AGGREGATES, COMPARISONS, aggregate, comparison, interval, normalise, score_name
 from tools.scripts import NETWORK, is_atari
 
-Measure = Callable[[pd.DataFrame], pd.DataFrame]  # from runs to a row for each, with a column for each thing measured
-Statistic = Callable[..., np.ndarray]
+type Measure = Callable[[pd.DataFrame], pd.DataFrame]  # a row for each run, with a column for each thing measured
+type Statistic = Callable[..., np.ndarray]
 
 
 class Table(NamedTuple):

@@ -8,11 +8,12 @@ import sys
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 
 import submitit
 
-Outcomes = Generator[tuple[Path, bool], None, None]  # each run's folder as it ends, and whether it went well
+type Outcomes = Generator[tuple[Path, bool]]  # each run's folder as it ends, and whether it went well
 LOG = "log.txt"
 KEEP = "keep-checkpoint"  # marks a folder where someone began a longer run; the script forgets that length
 
@@ -30,7 +31,7 @@ class Job(submitit.helpers.Checkpointable):  # so Slurm queues it again after a 
         try:
             config = json.loads((self.path / "config.json").read_bytes())
             return config["step"], config["settings"]["total_timesteps"]
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             return 0, 0  # not started, or damaged, which the script will explain
 
     def start(self, *flags: str, prepare: Callable[[], None] | None = None) -> subprocess.Popen:
@@ -115,8 +116,7 @@ def run_on_slurm(jobs: list[Job], workers: int, slurm: Slurm, logs: Path) -> Out
         array_parallelism=workers,
         additional_parameters={name: value or True for name, _, value in options},
     )
-    for start in range(0, len(jobs), slurm.array_size):
-        array = jobs[start : start + slurm.array_size]
+    for array in batched(jobs, slurm.array_size, strict=False):
         queued = dict(zip(executor.submit_array(array), array, strict=True))
         try:
             while queued:
