@@ -180,12 +180,15 @@ class Args:
 
 
 class LargeLinear(SpectralLinear):
-    """Equals `SpectralLinear`. For a large matrix and a small batch, a CPU computes (Axᵀ)ᵀ faster than xAᵀ."""
+    """Equals `SpectralLinear`. On a CPU it computes xAᵀ as a convolution, which PyTorch can run faster."""
 
     def linear_map(self, x: Tensor) -> Tensor:
-        if x.ndim == 2:
-            return (self.weight @ x.T).T.contiguous()
-        return super().linear_map(x)
+        if x.ndim != 2 or not x.is_cpu:
+            return super().linear_map(x)
+        image = self.weight[None, None].permute(0, 3, 1, 2)  # each row of A is a pixel
+        kernels = x[:, :, None, None]  # each row of x is a 1x1 kernel
+        products = F.conv2d(image, kernels, dilation=2)  # dilation does nothing to 1x1, but selects the fast routine
+        return products[0, :, 0].contiguous()  # (1, batch, 1, outputs) -> (batch, outputs)
 
 
 class QNetwork(nn.Module):

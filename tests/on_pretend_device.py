@@ -6,7 +6,7 @@ import sys
 import torch
 
 from tests import pretend_device
-from tests.helpers import SCRIPTS, assert_identical, rows, schedulers, toy, weights
+from tests.helpers import ATARI, SCRIPTS, assert_identical, rows, schedulers, toy, weights
 
 TOY = {"eval_frequency": 12, "learning_starts": 4, "exploration_steps": 16, "target_network_frequency": 10}
 TOY |= {"eval_steps": 3, "max_episode_steps": 3, "buffer_size": 20, "batch_size": 2}
@@ -48,6 +48,8 @@ if __name__ == "__main__":
         shorten(script)
         count_waits(script, "backpropagate", waits)
         count_waits(script, "act", waits, when=lambda network, states, epsilon, *rest: epsilon == 1)
+    for script in ATARI:
+        del script.LargeLinear.linear_map  # it acts only on a CPU, which would then round unlike the device
     count_waits(schedulers, "scheduled_step", waits)
     for number, (name, settings) in enumerate(json.loads(sys.argv[1])):
         waits.clear()

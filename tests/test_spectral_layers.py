@@ -99,12 +99,20 @@ def test_outputs_and_gradients_equal_autograd_on_divided_weights(make, norm_grad
             assert_close(layer(x), expected)
 
 
-@pytest.mark.parametrize("batch_shape", [(), (6,), (2, 3)])
-def test_the_large_layer_equals_the_plain_one(batch_shape):
-    layer, large = linear(), adam.LargeLinear(7, 5, dtype=torch.float64)
-    large.load_state_dict(layer.state_dict())
-    x = inputs(layer, *batch_shape)
-    assert_close(large(x), layer(x), check_stride=True)
+@pytest.mark.parametrize("batch_shape", [(), (1,), (32,), (2, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # PyTorch convolves these with different routines
+def test_the_large_layer_has_the_outputs_and_gradients_of_the_plain_one(batch_shape, dtype):
+    plain, large = (kind(3136, 512, dtype=dtype) for kind in (adam.SpectralLinear, adam.LargeLinear))
+    large.load_state_dict(plain.state_dict())
+    x = torch.randn(*batch_shape, 3136, dtype=dtype, requires_grad=True)
+    direction = torch.randn(*batch_shape, 512, dtype=dtype)
+
+    def results(layer):
+        y = layer(x)
+        return y, *torch.autograd.grad(y, [x, *learnable(layer)], direction)
+
+    assert_close(results(large), results(plain), rtol=1e-4, atol=1e-4)
+    assert large(x).is_contiguous()
 
 
 def test_the_linear_layer_agrees_with_pytorch_on_several_batch_dimensions():
