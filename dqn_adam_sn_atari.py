@@ -177,10 +177,12 @@ class Args:
 
 
 class LargeLinear(SpectralLinear):
-    """Equals `SpectralLinear`. On a CPU it computes xAᵀ as a convolution, which PyTorch can run faster."""
+    """Equals `SpectralLinear`. On AMD's processors it computes xAᵀ as a convolution, which is faster there."""
+
+    on_amd: bool = torch.cpu.get_capabilities().get("sse4a", False)  # instructions that Intel's and Arm's lack
 
     def linear_map(self, x: Tensor) -> Tensor:
-        if x.ndim != 2 or not x.is_cpu:
+        if not (self.on_amd and x.is_cpu and x.ndim == 2):
             return super().linear_map(x)
         image = self.weight[None, None].permute(0, 3, 1, 2)  # each row of A is a pixel
         kernels = x[:, :, None, None]  # each row of x is a 1x1 kernel

@@ -49,7 +49,7 @@ if __name__ == "__main__":
         count_waits(script, "backpropagate", waits)
         count_waits(script, "act", waits, when=lambda network, states, epsilon, *rest: epsilon == 1)
     for script in ATARI:
-        del script.LargeLinear.linear_map  # it acts only on a CPU, which would then round unlike the device
+        script.LargeLinear.on_amd = False  # or the CPU would round unlike the device
     count_waits(schedulers, "scheduled_step", waits)
     for number, (name, settings) in enumerate(json.loads(sys.argv[1])):
         waits.clear()

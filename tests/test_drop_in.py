@@ -122,7 +122,9 @@ def test_freezing_and_thawing_all_parameters_trains_only_the_weights():
 
 
 def atari_network():
-    return adam.QNetwork(adam.Args(sn_layers=(-2, -3)), (4, 84, 84), 4), torch.randint(256, (2, 4, 84, 84)).byte()
+    network = adam.QNetwork(adam.Args(sn_layers=(-2, -3)), (4, 84, 84), 4)
+    network.hidden[0].on_amd = True  # the unusual way, whichever processor runs the test
+    return network, torch.randint(256, (2, 4, 84, 84)).byte()
 
 
 each_network = pytest.mark.parametrize("make", [lambda: (small_network(), torch.rand(2, *IMAGE)), atari_network])

@@ -104,6 +104,7 @@ def test_outputs_and_gradients_equal_autograd_on_divided_weights(make, norm_grad
 def test_the_large_layer_has_the_outputs_and_gradients_of_the_plain_one(batch_shape, dtype):
     plain, large = (kind(3136, 512, dtype=dtype) for kind in (adam.SpectralLinear, adam.LargeLinear))
     large.load_state_dict(plain.state_dict())
+    large.on_amd = True
     x = torch.randn(*batch_shape, 3136, dtype=dtype, requires_grad=True)
     direction = torch.randn(*batch_shape, 512, dtype=dtype)
 
