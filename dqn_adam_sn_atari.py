@@ -182,7 +182,7 @@ class LargeLinear(SpectralLinear):
     on_amd: bool = torch.cpu.get_capabilities().get("sse4a", False)  # instructions that Intel's and Arm's lack
 
     def linear_map(self, x: Tensor) -> Tensor:
-        if not (self.on_amd and x.is_cpu and x.ndim == 2):
+        if not (self.on_amd and x.is_cpu and x.ndim == 2 and x.numel() > 0):
             return super().linear_map(x)
         image = self.weight[None, None].permute(0, 3, 1, 2)  # each row of A is a pixel
         kernels = x[:, :, None, None]  # each row of x is a 1x1 kernel

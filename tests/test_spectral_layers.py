@@ -99,7 +99,7 @@ def test_outputs_and_gradients_equal_autograd_on_divided_weights(make, norm_grad
             assert_close(layer(x), expected)
 
 
-@pytest.mark.parametrize("batch_shape", [(), (1,), (32,), (2, 3)])
+@pytest.mark.parametrize("batch_shape", [(), (0,), (1,), (32,), (2, 3)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # PyTorch convolves these with different routines
 def test_the_large_layer_has_the_outputs_and_gradients_of_the_plain_one(batch_shape, dtype):
     plain, large = (kind(3136, 512, dtype=dtype) for kind in (adam.SpectralLinear, adam.LargeLinear))
