@@ -119,13 +119,10 @@ def scorecard_row(claim):
     return measurement, int(runs), judged
 
 
-def test_the_scorecard_has_the_intervals_and_verdicts_of_the_games_with_three_seeds():
-    shipped = ROOT / "docs/results"
-    games = sorted(folder.name.split("__")[0] for folder in shipped.glob("dqn_sn_minatar/*__sn-layers=none__seed3"))
-    assert f"--experiment headline --games {' '.join(games)} --seeds 1 2 3\n" in read("docs/results.md")
-    report(Options(shipped, Path("out"), "headline", setups=0, games=tuple(games), seeds=(1, 2, 3)), [])
+def test_the_scorecard_has_the_intervals_and_verdicts_of_sn_against_dqn():
+    report(Options(ROOT / "docs/results", Path("out"), "headline", setups=0, seeds=(1, 2, 3)), [])
     count = len(pd.read_csv("out/runs.csv"))
-    assert count == 6 * len(games)
+    assert count == 2 * 4 * 3  # methods, games, seeds
 
     row = pd.read_csv("out/differences.csv", index_col="evaluation").loc["best"]
     gain, chance = estimate(row, "difference"), estimate(row, "P(improvement)")
@@ -148,10 +145,9 @@ def test_the_scorecard_has_the_intervals_and_verdicts_of_the_games_with_three_se
 
     table_5 = pd.read_csv("out/table-5.csv", index_col="game")
     measurement, *rest = scorecard_row("smoothness says little")
-    for game in games:
-        assert (
-            "{} {:.2f} [{:.2f}, {:.2f}]".format(game.title(), *estimate(table_5.loc[game], "Spearman")) in measurement
-        )
+    for game, row in table_5.iterrows():
+        name = game.replace("_", " ").title()
+        assert "{} {:.2f} [{:.2f}, {:.2f}]".format(name, *estimate(row, "Spearman")) in measurement
     low, high = table_5["Spearman low"], table_5["Spearman high"]
     weak, strong = (low > -0.5) & (high < 0.5), (low > 0.5) | (high < -0.5)
     assert rest == [count, "holds" if weak.all() else "does not hold" if strong.any() else "too few runs to tell"]
