@@ -163,17 +163,23 @@ def test_the_scorecard_has_the_schedulers_gains():
     assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/*"))), "too few runs to tell"]
 
 
-def test_the_scorecard_has_the_constant_epsilon_against_sn_cut_at_the_same_step():
+def test_the_scorecard_has_each_rival_against_sn_cut_at_the_same_step():
     report(Options(ROOT / "docs/results", Path("out"), "asterix-rivals", setups=0), [])
     runs = pd.read_csv("out/runs.csv")
     assert_each_seed_is_on_the_results_page(runs)
-    sn, control = (runs.method == "SN[-2]").sum(), runs.setup.str.endswith("optimizer-eps=0.003125").sum()
-    differences = pd.read_csv("out/differences.csv").set_index(["method", "against", "evaluation"])
-    gap, low, high = estimate(differences.loc["baseline, ε × 10", "SN[-2]", "best"], "difference")
-    measurement, *rest = scorecard_row("a constant larger ε")
-    assert f"{gap:+.1f} [{low:.1f}, {high:.1f}]" in measurement
-    judged = verdict((-gap, -high, -low), above=0) if min(sn, control) >= 3 else "too few runs to tell"
-    assert rest == [sn + control, judged]
+    assert (runs.groupby(["setup", "method"]).size() == 3).all()
+    differences = pd.read_csv("out/differences.csv", index_col="method")
+    differences = differences.query("against == 'SN[-2]' and evaluation == 'best'")
+    claims = {"a constant larger ε": ["baseline, ε × 10"], "batch normalisation and gradient": ["batch norm"]}
+    for claim, rivals in claims.items():
+        measurement, count, judged = scorecard_row(claim)
+        assert count == 3 * (1 + len(rivals))
+        verdicts = []
+        for rival in rivals:
+            gap, low, high = estimate(differences.loc[rival], "difference")
+            assert f"{gap:+.1f} [{low:.1f}, {high:.1f}]" in measurement
+            verdicts.append(verdict((-gap, -high, -low), above=0))
+        assert re.sub(r"[^.]+: ", "", judged).split(".") == verdicts  # "Batch norm: holds. Penalty: holds"
 
 
 def test_intervals_from_three_seeds_hold_the_truth_as_often_as_the_results_page_says():
