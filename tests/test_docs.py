@@ -170,7 +170,7 @@ def test_the_scorecard_has_each_rival_against_sn_cut_at_the_same_step():
     assert (runs.groupby(["setup", "method"]).size() == 3).all()
     differences = pd.read_csv("out/differences.csv", index_col="method")
     differences = differences.query("against == 'SN[-2]' and evaluation == 'best'")
-    claims = {"a constant larger ε": ["baseline, ε × 10"], "batch normalisation and gradient": ["batch norm"]}
+    claims = {"a constant larger ε": ["baseline, ε × 10"], "batch normalisation": ["batch norm", "penalty max 0.01"]}
     for claim, rivals in claims.items():
         measurement, count, judged = scorecard_row(claim)
         assert count == 3 * (1 + len(rivals))
@@ -180,6 +180,22 @@ def test_the_scorecard_has_each_rival_against_sn_cut_at_the_same_step():
             assert f"{gap:+.1f} [{low:.1f}, {high:.1f}]" in measurement
             verdicts.append(verdict((-gap, -high, -low), above=0))
         assert re.sub(r"[^.]+: ", "", judged).split(".") == verdicts  # "Batch norm: holds. Penalty: holds"
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("baseline", "sn-layers=none__"),
+        ("SN[-2]", ""),
+        ("batch norm", "sn-layers=none__batch-norm=True__"),
+        ("penalty max 0.01", "sn-layers=none__gradient-penalty=max__"),
+    ],
+)
+def test_the_method_page_has_the_probes_of_each_rival(method, settings):
+    files = ROOT.glob(f"docs/results/dqn_sn_minatar/asterix__{settings}seed*/results.csv")
+    at_the_cut = pd.concat(map(pd.read_csv, files)).query("step == 2_000_000")
+    means = at_the_cut[["mean_return", "jacobian_norm", "effective_rank"]].mean()
+    assert "| {} | {:.1f} | {:.1f} | {:.1f} |".format(method, *means) in read("docs/method.md")
 
 
 def test_intervals_from_three_seeds_hold_the_truth_as_often_as_the_results_page_says():
