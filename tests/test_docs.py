@@ -170,16 +170,20 @@ def test_the_scorecard_has_each_rival_against_sn_cut_at_the_same_step():
     assert (runs.groupby(["setup", "method"]).size() == 3).all()
     differences = pd.read_csv("out/differences.csv", index_col="method")
     differences = differences.query("against == 'SN[-2]' and evaluation == 'best'")
-    claims = {"a constant larger ε": ["baseline, ε × 10"], "batch normalisation": ["batch norm", "penalty max 0.01"]}
-    for claim, rivals in claims.items():
-        measurement, count, judged = scorecard_row(claim)
-        assert count == 3 * (1 + len(rivals))
-        verdicts = []
-        for rival in rivals:
-            gap, low, high = estimate(differences.loc[rival], "difference")
-            assert f"{gap:+.1f} [{low:.1f}, {high:.1f}]" in measurement
-            verdicts.append(verdict((-gap, -high, -low), above=0))
-        assert re.sub(r"[^.]+: ", "", judged).split(".") == verdicts  # "Batch norm: holds. Penalty: holds"
+
+    def against_sn(rival):
+        gap, low, high = estimate(differences.loc[rival], "difference")
+        return f"{gap:+.1f} [{low:.1f}, {high:.1f}]", verdict((-gap, -high, -low), above=0)
+
+    gap, judged = against_sn("baseline, ε × 10")
+    measurement, *rest = scorecard_row("a constant larger ε")
+    assert gap in measurement and rest == [2 * 3, judged]
+
+    batch_norm_gap, batch_norm_verdict = against_sn("batch norm")
+    penalty_gap, penalty_verdict = against_sn("penalty max 0.01")
+    measurement, *rest = scorecard_row("batch normalisation")
+    assert f"batch norm {batch_norm_gap}, penalty {penalty_gap}" in measurement
+    assert rest == [3 * 3, f"Batch norm: {batch_norm_verdict}. Penalty: {penalty_verdict}"]
 
 
 @pytest.mark.parametrize(
