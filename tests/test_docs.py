@@ -163,6 +163,15 @@ def test_the_scorecard_has_the_schedulers_gains():
     assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/*"))), "too few runs to tell"]
 
 
+def test_the_scorecard_has_sn_against_dqn_at_each_larger_learning_rate():
+    report(Options(ROOT / "docs/results", Path("out"), "asterix-rates", setups=0), [])
+    differences = pd.read_csv("out/differences.csv", index_col="setup").query("evaluation == 'best'")
+    measurement, *rest = scorecard_row("SN tolerates larger")
+    row = differences.loc["MinAtar DQN, learning-rate=0.001"]
+    assert "{:+.1f} [{:.1f}, {:.1f}] at 1e-3".format(*estimate(row, "difference")) in measurement
+    assert row["each with"] == "3 seeds" and rest == [2 * 3, "too few runs to tell"]  # the rule needs 2.15e-3 too
+
+
 def test_the_scorecard_has_each_rival_against_sn_cut_at_the_same_step():
     report(Options(ROOT / "docs/results", Path("out"), "asterix-rivals", setups=0), [])
     runs = pd.read_csv("out/runs.csv")
