@@ -167,9 +167,15 @@ def test_the_scorecard_has_sn_against_dqn_at_each_larger_learning_rate():
     report(Options(ROOT / "docs/results", Path("out"), "asterix-rates", setups=0), [])
     differences = pd.read_csv("out/differences.csv", index_col="setup").query("evaluation == 'best'")
     measurement, *rest = scorecard_row("SN tolerates larger")
-    row = differences.loc["MinAtar DQN, learning-rate=0.001"]
-    assert "{:+.1f} [{:.1f}, {:.1f}] at 1e-3".format(*estimate(row, "difference")) in measurement
-    assert row["each with"] == "3 seeds" and rest == [2 * 3, "too few runs to tell"]  # the rule needs 2.15e-3 too
+    verdicts = set()
+    for rate in ("1e-3", "2.15e-3"):
+        row = differences.loc[f"MinAtar DQN, learning-rate={float(rate)}"]
+        gain = estimate(row, "difference")
+        assert row["each with"] == "3 seeds"
+        assert "{:+.1f} [{:.1f}, {:.1f}] at {}".format(*gain, rate) in measurement
+        verdicts.add(verdict(gain, above=0))
+    worst = min(verdicts, key=["does not hold", "too few runs to tell", "holds"].index)
+    assert rest == [2 * 2 * 3, worst]  # rates, methods, seeds
 
 
 def test_the_scorecard_has_each_rival_against_sn_cut_at_the_same_step():
