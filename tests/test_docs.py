@@ -163,19 +163,19 @@ def test_the_scorecard_has_the_schedulers_gains():
     assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/*"))), "too few runs to tell"]
 
 
-def test_the_scorecard_has_sn_against_dqn_at_each_larger_learning_rate():
+def test_the_scorecard_has_sn_against_dqn_at_each_learning_rate():
     report(Options(ROOT / "docs/results", Path("out"), "asterix-rates", setups=0), [])
     differences = pd.read_csv("out/differences.csv", index_col="setup").query("evaluation == 'best'")
     measurement, *rest = scorecard_row("SN tolerates larger")
-    verdicts = set()
-    for rate in ("1e-3", "2.15e-3"):
+    verdicts = {}
+    for rate in ("1e-4", "2.5e-4", "1e-3", "2.15e-3"):
         row = differences.loc[f"MinAtar DQN, learning-rate={float(rate)}"]
         gain = estimate(row, "difference")
         assert row["each with"] == "3 seeds"
         assert "{:+.1f} [{:.1f}, {:.1f}] at {}".format(*gain, rate) in measurement
-        verdicts.add(verdict(gain, above=0))
-    worst = min(verdicts, key=["does not hold", "too few runs to tell", "holds"].index)
-    assert rest == [2 * 2 * 3, worst]  # rates, methods, seeds
+        verdicts[rate] = verdict(gain, above=0)
+    worst = min(verdicts["1e-3"], verdicts["2.15e-3"], key=["does not hold", "too few runs to tell", "holds"].index)
+    assert rest == [4 * 2 * 3, worst]  # rates, methods, seeds
 
 
 def test_the_scorecard_has_each_rival_against_sn_cut_at_the_same_step():
