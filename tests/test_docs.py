@@ -160,7 +160,17 @@ def test_the_scorecard_has_the_schedulers_gains():
     measurement, *rest = scorecard_row("each scheduler recovers")
     assert len(rows) == 3 and rows["difference low"].isna().all()
     assert all(f"{row.method.removesuffix('[-2]')} {row.difference:+.1f}" in measurement for row in rows.itertuples())
-    assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/*"))), "too few runs to tell"]
+    assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/seaquest*"))), "too few runs to tell"]
+
+
+def test_the_scorecard_has_each_method_on_all_hidden_layers():
+    report(Options(ROOT / "docs/results", Path("out"), "asterix-all-hidden", setups=0), [])
+    rows = pd.read_csv("out/differences.csv").query("against == 'baseline' and evaluation == 'best'")
+    measurement, *rest = scorecard_row("mulEps learns")
+    assert len(rows) > 0 and rows["difference low"].isna().all()
+    for row in rows.itertuples():
+        assert f"{row.method.removesuffix('[-2,-3,-4]')} {row.difference:+.1f}" in measurement
+    assert rest == [len(pd.read_csv("out/runs.csv")), "too few runs to tell"]
 
 
 def test_the_scorecard_has_sn_against_dqn_at_each_learning_rate():
