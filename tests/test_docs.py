@@ -165,12 +165,17 @@ def test_the_scorecard_has_the_schedulers_gains():
 
 def test_the_scorecard_has_each_method_on_all_hidden_layers():
     report(Options(ROOT / "docs/results", Path("out"), "asterix-all-hidden", setups=0), [])
-    rows = pd.read_csv("out/differences.csv").query("against == 'baseline' and evaluation == 'best'")
+    differences = pd.read_csv("out/differences.csv", index_col=["method", "against"]).query("evaluation == 'best'")
+    sn, mul_eps = "SN[-2,-3,-4]", "mulEps[-2,-3,-4]"
+    loss = estimate(differences.loc[sn, "baseline"], "difference")
+    gain = estimate(differences.loc[mul_eps, sn], "difference")
     measurement, *rest = scorecard_row("mulEps learns")
-    assert len(rows) > 0 and rows["difference low"].isna().all()
-    for row in rows.itertuples():
-        assert f"{row.method.removesuffix('[-2,-3,-4]')} {row.difference:+.1f}" in measurement
-    assert rest == [len(pd.read_csv("out/runs.csv")), "too few runs to tell"]
+    assert (differences["each with"] == "3 seeds").all()
+    assert "DQN: {:+.1f} [{:.1f}, {:.1f}]; mulEps less SN: {:+.1f} [{:.1f}, {:.1f}]".format(*loss, *gain) in measurement
+    assert max(stretched(*loss)) < 0 < min(stretched(*gain))  # DQN and mulEps both beat SN
+    assert rest == [3 * 3, "holds"]  # methods, seeds
+    lead = estimate(differences.loc[mul_eps, "baseline"], "difference")
+    assert "{:+.1f} [{:.1f}, {:.1f}]".format(*lead) in read("docs/results.md")
 
 
 def test_the_scorecard_has_sn_against_dqn_at_each_learning_rate():
