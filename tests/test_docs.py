@@ -160,7 +160,8 @@ def test_the_scorecard_has_the_schedulers_gains():
     measurement, *rest = scorecard_row("each scheduler recovers")
     assert len(rows) == 3 and rows["difference low"].isna().all()
     assert all(f"{row.method.removesuffix('[-2]')} {row.difference:+.1f}" in measurement for row in rows.itertuples())
-    assert rest == [len(list(ROOT.glob("docs/results/spectral_schedulers_minatar/seaquest*"))), "too few runs to tell"]
+    runs = pd.read_csv("out/runs.csv")
+    assert rest == [runs.method.isin(rows.method).sum(), "too few runs to tell"]
 
 
 def test_the_scorecard_has_each_method_on_all_hidden_layers():
