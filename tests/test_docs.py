@@ -164,6 +164,19 @@ def test_the_scorecard_has_the_schedulers_gains():
     assert rest == [runs.method.isin(rows.method).sum(), "too few runs to tell"]
 
 
+def test_the_method_page_has_where_the_schedulers_end():
+    def last_rows(flag):
+        runs = ROOT / "docs/results/spectral_schedulers_minatar"
+        return [pd.read_csv(runs / f"{game}{flag}__seed1/results.csv").iloc[-1] for game in ("asterix", "seaquest")]
+
+    page = " ".join(read("docs/method.md").split())
+    div_grad, mul_eps = last_rows("__scheduler=div-grad"), last_rows("__scheduler=mul-eps")
+    for method, (asterix, seaquest) in {"divOut": last_rows(""), "divGrad": div_grad, "mulEps": mul_eps}.items():
+        assert f"{asterix.radius_product:.0f} and {seaquest.radius_product:.0f} for {method}" in page
+    for divided, multiplied in zip(div_grad, mul_eps, strict=True):
+        assert divided.median_sqrt_v * divided.radius_product == pytest.approx(multiplied.median_sqrt_v, rel=0.05)
+
+
 def test_the_scorecard_has_each_method_on_all_hidden_layers():
     report(Options(ROOT / "docs/results", Path("out"), "asterix-all-hidden", setups=0), [])
     differences = pd.read_csv("out/differences.csv", index_col=["method", "against"]).query("evaluation == 'best'")
