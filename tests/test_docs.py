@@ -177,6 +177,21 @@ def test_the_method_page_has_where_the_schedulers_end():
         assert divided.median_sqrt_v * divided.radius_product == pytest.approx(multiplied.median_sqrt_v, rel=0.05)
 
 
+def test_the_results_page_has_sn_without_the_gradient_through_the_radius_beside_div_out():
+    def at_the_cut(folders):
+        files = ROOT.glob(f"docs/results/{folders}/results.csv")
+        return pd.concat(map(pd.read_csv, files)).query("step == 1_000_000")
+
+    sn = at_the_cut("dqn_sn_minatar/breakout__seed*")
+    without = at_the_cut("dqn_sn_minatar/breakout__norm-gradient=none__seed1").iloc[0]
+    div_out = at_the_cut("spectral_schedulers_minatar/breakout__seed1").iloc[0]
+    page = " ".join(read("docs/results.md").split())
+    assert f"divOut scores {div_out.mean_return:.1f}," in page
+    assert f"three seeds {sn.mean_return.min():.1f} to {sn.mean_return.max():.1f}" in page
+    assert f"{without['radius_-2']:.1f} in this run and {div_out['radius_-2']:.1f} under divOut" in page
+    assert all(f"against {radius:.1f} under SN" in page for radius in sn["radius_-2"])
+
+
 def test_the_scorecard_has_each_method_on_all_hidden_layers():
     report(Options(ROOT / "docs/results", Path("out"), "asterix-all-hidden", setups=0), [])
     differences = pd.read_csv("out/differences.csv", index_col=["method", "against"]).query("evaluation == 'best'")
