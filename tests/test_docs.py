@@ -166,15 +166,19 @@ def test_the_scorecard_has_the_schedulers_gains():
 
 def test_the_method_page_has_where_the_schedulers_end():
     def last_rows(flag):
-        runs = ROOT / "docs/results/spectral_schedulers_minatar"
-        return [pd.read_csv(runs / f"{game}{flag}__seed1/results.csv").iloc[-1] for game in ("asterix", "seaquest")]
+        files = {game: runs / f"{game}{flag}__seed1/results.csv" for game in games}
+        return pd.DataFrame({game: pd.read_csv(file).iloc[-1] for game, file in files.items()}).T
 
+    runs = ROOT / "docs/results/spectral_schedulers_minatar"
+    games = [folder.name.split("__")[0] for folder in runs.glob("*__scheduler=mul-eps__seed1")]
     page = " ".join(read("docs/method.md").split())
     div_grad, mul_eps = last_rows("__scheduler=div-grad"), last_rows("__scheduler=mul-eps")
-    for method, (asterix, seaquest) in {"divOut": last_rows(""), "divGrad": div_grad, "mulEps": mul_eps}.items():
-        assert f"{asterix.radius_product:.0f} and {seaquest.radius_product:.0f} for {method}" in page
-    for divided, multiplied in zip(div_grad, mul_eps, strict=True):
-        assert divided.median_sqrt_v * divided.radius_product == pytest.approx(multiplied.median_sqrt_v, rel=0.05)
+    for method, last in {"divOut": last_rows(""), "divGrad": div_grad, "mulEps": mul_eps}.items():
+        assert f"{last.radius_product.min():.0f} to {last.radius_product.max():.0f} for {method}" in page
+    ratio = mul_eps.scaled_eps / mul_eps.median_sqrt_v
+    assert f"is {ratio.min():.0f} to {ratio.max():.0f} times its median" in page
+    gap = (div_grad.median_sqrt_v * div_grad.radius_product / mul_eps.median_sqrt_v - 1).abs().max()
+    assert f"within {np.ceil(100 * gap):.0f}% of mulEps's" in page
 
 
 def test_the_results_page_has_sn_without_the_gradient_through_the_radius_beside_div_out():
