@@ -177,8 +177,9 @@ def test_the_method_page_has_where_the_schedulers_end():
         assert f"{last.radius_product.min():.0f} to {last.radius_product.max():.0f} for {method}" in page
     ratio = mul_eps.scaled_eps / mul_eps.median_sqrt_v
     assert f"is {ratio.min():.0f} to {ratio.max():.0f} times its median" in page
-    gap = (div_grad.median_sqrt_v * div_grad.radius_product / mul_eps.median_sqrt_v - 1).abs().max()
-    assert f"within {np.ceil(100 * gap):.0f}% of mulEps's" in page
+    gaps = (div_grad.median_sqrt_v * div_grad.radius_product / mul_eps.median_sqrt_v - 1).abs()
+    assert (gaps[["asterix", "seaquest"]] < 0.05).all() and gaps.max() < 0.08
+    assert f"within {np.ceil(100 * gaps.max()):.0f}% of mulEps's" in page
 
 
 def test_the_results_page_has_sn_without_the_gradient_through_the_radius_beside_div_out():
